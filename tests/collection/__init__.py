@@ -1,0 +1,1 @@
+"""Model-written implementations, faulty, correct and conventional, with model-made labels."""

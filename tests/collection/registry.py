@@ -1,0 +1,62 @@
+"""How an implementation enters the collection: a builder that returns the call that checks it."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Call:
+    check: str
+    args: tuple
+    keywords: dict
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    verdict: str
+    build: Callable[[], Call]
+    causes: frozenset
+
+
+ENTRIES = {}
+
+
+def op(forward, backward, **keywords):
+    return Call("check_op", (forward, backward), keywords)
+
+
+def optimizer(make, **keywords):
+    return Call("check_optimizer", (make,), keywords)
+
+
+def training(train, **keywords):
+    return Call("check_training", (train,), keywords)
+
+
+def _register(build, verdict, causes=()):
+    name = f"{build.__module__.rpartition('.')[2]}.{build.__name__}"
+    ENTRIES[name] = Entry(name, verdict, build, frozenset(causes))
+    return build
+
+
+def faulty(*causes):
+    """`causes` lists every kind of explanation that would be true of the fault."""
+    return lambda build: _register(build, "fault", causes)
+
+
+def correct(build):
+    return _register(build, "pass")
+
+
+def convention(build):
+    return _register(build, "convention")
+
+
+def load():
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{module.name}")
+    return list(ENTRIES.values())
