@@ -1,0 +1,37 @@
+"""A network's parameters on disk, in the form that its torch twin's load_state_dict takes."""
+
+import os
+
+import numpy as np
+
+from .errors import InputError, require
+from .files import write_atomically
+from .network import Network
+from .storage import decode, encode
+
+FORMAT_VERSION = 1
+
+
+def save_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
+    require(np.isfinite(network.flat).all(), f"{path}: not written, as the weights are not finite")
+    content = encode(
+        network.parameters, "checkpoint", FORMAT_VERSION, activation=network.activation
+    )
+    write_atomically(path, content)
+
+
+def load_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
+    parameters, header = decode(path, "checkpoint", FORMAT_VERSION)
+    try:
+        activation = header.get("activation", network.activation)
+        require(
+            activation == network.activation or len(network.sizes) == 2,
+            f"it was trained with {activation}, not {network.activation}",
+        )
+        require(
+            all(np.isfinite(values).all() for values in parameters.values()),
+            "it holds NaN or infinity",
+        )
+        network.load(parameters)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Examples to learn from: made here, or read from the files that people have."""

@@ -1,0 +1,111 @@
+"""Inputs with their targets, and the mini-batches cut from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import InputError, require
+from ..ops import Array
+from ..recipe import Recipe
+
+Batch = tuple[Array, Array]
+
+
+@dataclass(frozen=True)
+class Examples:
+    x: Array  # (examples, features)
+    y: Array  # (examples,) class labels, or (examples, outputs) targets
+    # Images stay bytes, an eighth of their size in float64, and are scaled batch by batch.
+    full_scale: int = 1
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def inputs(self, rows: slice | Array, dtype: str) -> Array:
+        x = self.x[rows].astype(dtype)
+        if self.full_scale != 1:
+            x /= self.full_scale
+        return x
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    train: Examples
+    test: Examples | None
+    outputs: int
+
+    @property
+    def inputs(self) -> int:
+        return int(self.train.x.shape[1])
+
+    def batch(self, rows: slice | Array, recipe: Recipe) -> Batch:
+        y = self.train.y[rows]
+        if recipe.loss == "cross-entropy":
+            require(y.ndim == 1, "cross-entropy needs class labels; for one output use bce")
+        elif y.ndim == 1:
+            y = (y[:, None] == np.arange(self.outputs)).astype(recipe.dtype)
+        else:
+            y = y.astype(recipe.dtype)
+        return self.train.inputs(rows, recipe.dtype), y
+
+    def steps_per_epoch(self, recipe: Recipe) -> int:
+        return -(-len(self.train) // (recipe.batch_size or len(self.train)))
+
+    def batches(self, recipe: Recipe, rng: np.random.Generator) -> Iterator[Batch]:
+        """Every example once an epoch, in a new order each time; the last batch may be short."""
+        size = recipe.batch_size or len(self.train)
+        if size >= len(self.train):
+            whole = self.batch(slice(None), recipe)
+            yield from (whole for _ in range(recipe.epochs))
+            return
+        for _ in range(recipe.epochs):
+            order = rng.permutation(len(self.train))
+            for start in range(0, len(order), size):
+                yield self.batch(order[start : start + size], recipe)
+
+
+def _examples(x: ArrayLike, y: ArrayLike, part: str) -> Examples:
+    try:
+        inputs, targets = np.asarray(x), np.asarray(y)
+        finite = np.isfinite(inputs).all() and np.isfinite(targets).all()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the {part} data are not rectangular arrays of numbers") from error
+    require(finite, f"the {part} data hold NaN or infinity")
+    require(
+        inputs.ndim == 2 and inputs.size,
+        f"the {part} inputs must be (examples, features), not {inputs.shape}",
+    )
+    require(
+        targets.ndim in (1, 2) and len(targets) == len(inputs),
+        f"{len(inputs)} {part} inputs, but targets of shape {targets.shape}",
+    )
+    if targets.ndim == 1:
+        require(
+            (targets >= 0).all() and (targets % 1 == 0).all(),
+            f"the {part} labels must be whole numbers from 0; give targets as (examples, outputs)",
+        )
+        targets = targets.astype(np.int64)
+    return Examples(inputs, targets)
+
+
+def from_arrays(
+    x: ArrayLike, y: ArrayLike, test_x: ArrayLike | None = None, test_y: ArrayLike | None = None
+) -> Data:
+    """A flat `y` holds class labels; a `y` of shape (examples, outputs) holds targets."""
+    train = _examples(x, y, "training")
+    outputs = train.y.shape[1] if train.y.ndim == 2 else max(int(train.y.max()) + 1, 2)
+    if test_x is None and test_y is None:
+        return Data("your arrays", train, None, outputs)
+    if test_x is None or test_y is None:
+        raise InputError("test_x and test_y go together")
+    test = _examples(test_x, test_y, "test")
+    require(
+        test.x.shape[1:] == train.x.shape[1:] and test.y.shape[1:] == train.y.shape[1:],
+        f"test shapes {test.x.shape}, {test.y.shape} do not go with "
+        f"training shapes {train.x.shape}, {train.y.shape}",
+    )
+    require(test.y.ndim == 2 or test.y.max() < outputs, "a test label never occurs in training")
+    return Data("your arrays", train, test, outputs)

@@ -1,0 +1,93 @@
+"""A stack of layers: forward keeps each cache, and backward walks them in reverse."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .errors import require, require_known
+from .ops import ACTIVATIONS, LINEAR, Array, Op, linear_parameter_gradients
+
+MAX_PARAMETERS = 100_000_000
+
+
+class Layer(NamedTuple):
+    name: str
+    op: Op
+    parameters: tuple[Array, ...] = ()
+
+
+class Network:
+    """Linear layers of the given sizes, `activation` between them and `output` after the last.
+
+    Parameters start at zero and have the names and layout of a torch `nn.Sequential`.
+    `copies=(k,)` stacks k independent networks that train side by side.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str = "relu",
+        output: str = "identity",
+        *,
+        bias: bool = True,
+        dtype: DTypeLike = "float64",
+        copies: tuple[int, ...] = (),
+    ) -> None:
+        require(len(sizes) > 1 and min(sizes) > 0, f"need two or more sizes of 1 or more: {sizes}")
+        for name in (activation, output):
+            require_known(name, ACTIVATIONS, "activation")
+        count = math.prod(copies) * sum((ins + bias) * outs for ins, outs in pairwise(sizes))
+        require(count <= MAX_PARAMETERS, f"{count:,} parameters; the limit is {MAX_PARAMETERS:,}")
+        self.sizes, self.activation, self.output = tuple(sizes), activation, output
+        # Every parameter is a view of this one buffer, so an optimiser updates all in one sweep.
+        self.flat: Array = np.zeros(count, dtype)
+        self.parameters: dict[str, Array] = {}
+        self.layers: list[Layer] = []
+        for ins, outs in pairwise(sizes):
+            if self.layers:
+                self.layers.append(Layer(activation, ACTIVATIONS[activation]))
+            shapes = {"weight": (outs, ins), "bias": (outs,)} if bias else {"weight": (outs, ins)}
+            views = tuple(self._claim(name, copies + shape) for name, shape in shapes.items())
+            self.layers.append(Layer("linear", LINEAR, views))
+        if output != "identity":
+            self.layers.append(Layer(output, ACTIVATIONS[output]))
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> Array:
+        start = sum(taken.size for taken in self.parameters.values())
+        view = self.flat[start : start + math.prod(shape)].reshape(shape)
+        self.parameters[f"{len(self.layers)}.{name}"] = view
+        return view
+
+    def load(self, parameters: Mapping[str, Array]) -> None:
+        wanted = {name: view.shape for name, view in self.parameters.items()}
+        given = {name: np.shape(parameters[name]) for name in sorted(parameters)}
+        require(given == wanted, f"the parameters have shapes {given}; the network needs {wanted}")
+        for name, view in self.parameters.items():
+            view[...] = parameters[name]
+
+    def forward(self, x: Array) -> tuple[Array, list[Any]]:
+        caches = []
+        for _, op, parameters in self.layers:
+            x, cache = op.forward(x, *parameters)
+            caches.append(cache)
+        return x, caches
+
+    def backward(self, upstream: Array, caches: list[Any]) -> tuple[list[Array], list[Array]]:
+        """Return dL/d(each parameter) and dL/d(each layer's output), both first to last."""
+        gradients: list[Array] = []
+        signals = [upstream]
+        for index in range(len(caches) - 1, 0, -1):
+            _, op, parameters = self.layers[index]
+            if parameters:
+                upstream, *own = op.backward(upstream, caches[index])
+                gradients[:0] = own
+            else:
+                upstream = op.backward(upstream, caches[index])
+            signals.insert(0, upstream)
+        # Nobody learns from the gradient of the data, so the first layer skips that product.
+        gradients[:0] = linear_parameter_gradients(upstream, caches[0])
+        return gradients, signals

@@ -1,0 +1,47 @@
+"""Arrays in safetensors files, under a header that names the format and its version."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+
+from .errors import InputError, require
+from .ops import Array
+
+# One key holds the whole header, because safetensors writes several in no fixed order.
+HEADER_KEY = "scratchnet"
+
+
+def encode(arrays: Mapping[str, Array], kind: str, version: int, **header: Any) -> bytes:
+    text = json.dumps({"format": kind, "version": version, **header}, sort_keys=True)
+    contiguous = {name: array.copy(order="C") for name, array in arrays.items()}
+    return safetensors.numpy.save(contiguous, metadata={HEADER_KEY: text})
+
+
+def decode(
+    path: str | os.PathLike[str], kind: str, newest: int
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The header is empty for a file that something else wrote."""
+    require(os.path.isfile(path), f"{path}: no such {kind} file")
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            header = dict(json.loads((file.metadata() or {}).get(HEADER_KEY, "{}")))
+            if header:
+                found, version = header.get("format"), header.get("version")
+                require(found == kind, f"it is a {found}, not a {kind}")
+                require(
+                    version in range(1, newest + 1),
+                    f"it has format version {version}, and this release reads up to {newest}; "
+                    "upgrade scratchnet",
+                )
+            return {name: file.get_tensor(name) for name in list(file.keys())}, header
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path}: cut off, damaged or not a safetensors {kind}; "
+            f"pickles are never opened ({error})"
+        ) from None
