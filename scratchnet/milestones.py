@@ -68,7 +68,9 @@ MILESTONES = {
         Milestone("ball-hard", _BALL, "patches", {"noise": 0.15, "boost": 0.25}),
         Milestone(
             "mnist-small",
-            replace(_DIGITS, hidden=(16, 16), lr=0.3, batch_size=32, epochs=20, schedule="constant"),
+            replace(
+                _DIGITS, hidden=(16, 16), lr=0.3, batch_size=32, epochs=20, schedule="constant"
+            ),
             "images",
             {"data": None},
         ),

@@ -1,0 +1,28 @@
+"""Check hand-written NumPy code against PyTorch, to within rounding."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .adapters import elementwise, layer, per_tensor
+    from .checks import check_op, check_optimizer, check_training
+    from .report import Mismatch, Report
+
+__all__ = [
+    "Mismatch",
+    "Report",
+    "check_op",
+    "check_optimizer",
+    "check_training",
+    "elementwise",
+    "layer",
+    "per_tensor",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The pytest plugin loads this package in every run, so nothing is imported until it is used.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "checks" if "check" in name else "report" if name.istitle() else "adapters"
+    return getattr(importlib.import_module(f".{home}", __name__), name)

@@ -1,0 +1,147 @@
+"""The lenient rules. Within rounding of a kink or tie, the answer spans every valid subgradient.
+
+Its value moves to the middle of that span, so that what lies outside still fails.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .rules import accumulate, choose, extreme
+from .tracker import LENIENT_RULES, RULES, Bound, is_real, name_of, rule
+
+lenient = partial(rule, table=LENIENT_RULES)
+
+
+def _near(bound: Bound, distance: Tensor, error: Any) -> Tensor:
+    near = ~(distance.abs() > error)
+    bound.kinks.append(near.any())
+    return near
+
+
+def _span(bound: Bound, result: Tensor, near: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    radius = torch.where(near, (one - other).abs() / 2, 0.0)
+    return bound.rounded(torch.where(near, (one + other) / 2, result), radius + bound.error(result))
+
+
+@rule("elu_backward")
+def elu_backward(bound: Bound, op: Any, g: Tensor, *args: Any) -> Tensor:
+    alpha, scale, input_scale, is_result, x = args
+    result = op(g, *args)
+    with bound:
+        # Written from the output, y + alpha, the slope is good to eps only in absolute terms.
+        below = x.clamp(max=0)
+        below = below if is_result else (below * input_scale).expm1() * (alpha * scale)
+        left, right = g * (below + alpha * scale) * input_scale, g * scale
+    bound.track(result, torch.where(x > 0, bound.error(right), bound.error(left)))
+    if not bound.lenient:
+        return result  # type: ignore[no-any-return]
+    return _span(bound, result, _near(bound, x, bound.error(x)), left, right)
+
+
+@lenient("threshold_backward")
+def relu_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, threshold: float) -> Tensor:
+    error = bound.error(x)
+    near = _near(bound, (x - threshold).masked_fill_(error == 0, math.inf), error)
+    result = RULES["threshold_backward"](bound, op, g, x, threshold)
+    bound.error(result).add_(torch.where(near, bound.error(g), 0.0))
+    return _span(bound, result, near, g, torch.zeros_like(g))
+
+
+@lenient("leaky_relu_backward", "hardtanh_backward", "hardswish_backward", "hardsigmoid_backward")
+def piecewise(bound: Bound, op: Any, g: Tensor, x: Tensor, *args: Any) -> Tensor:
+    result = RULES.get(name_of(op), RULES["pointwise"])(bound, op, g, x, *args)
+    reach = bound.error(x) + bound.tiny
+    left, right = op(g, x - reach, *args), op(g, x + reach, *args)
+    near = left != right
+    bound.kinks.append(near.any())
+    bound.error(result).add_(torch.where(near, bound.error(g), 0.0))
+    return _span(bound, result, near, left, right)
+
+
+@lenient("sign", "sgn")
+def sign(bound: Bound, op: Any, x: Tensor) -> Tensor:
+    near = _near(bound, x, bound.error(x))
+    return bound.track(op(x).masked_fill_(near, 0), near.double())
+
+
+@lenient("gt", "ge", "lt", "le", "eq", "ne")
+def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
+    """A flag's error is 1 where rounding could flip it."""
+    result: Tensor = op(a, b)
+    if not is_real(a):
+        return result
+    distance, error = a - b, bound.error(a) + bound.error(b)
+    if name_of(op) == "eq" and isinstance(b, Tensor) and bound.maxima and a.shape != b.shape:
+        # Looking for the maximum again: that is in doubt only where it has a rival.
+        near = distance.abs() <= error
+        near &= near.sum_to_size(min(a.shape, b.shape, key=math.prod)) > 1
+    else:
+        near = _near(bound, distance, error)
+    return bound.track(result, near.double())
+
+
+@lenient(*(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")))
+def logic(bound: Bound, op: Any, *flags: Any) -> Tensor:
+    result: Tensor = op(*flags)
+    doubts = [bound.error(flag) for flag in flags]
+    if result.dtype is not torch.bool or not any(isinstance(d, Tensor) for d in doubts):
+        return result
+    low = op(*(flag.bool() & (doubt == 0) for flag, doubt in zip(flags, doubts)))
+    high = op(*(flag.bool() | (doubt != 0) for flag, doubt in zip(flags, doubts)))
+    return bound.track(result, (low != high).double())
+
+
+@lenient("where")
+def either(bound: Bound, op: Any, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    result: Tensor = choose(bound, op, condition, a, b)
+    doubt = bound.error(condition)
+    if not is_real(result) or not isinstance(doubt, Tensor):
+        return result
+    near = (doubt > 0) & (a - b).isfinite()
+    bound.error(result).add_(torch.where(near, bound.error(a) + bound.error(b), 0.0))
+    return _span(bound, result, near, a, b)
+
+
+@lenient("max", "min")
+def position(bound: Bound, op: Any, x: Tensor, *args: Any) -> Any:
+    result = extreme(bound, op, x, *args)
+    if isinstance(result, tuple) and is_real(x):
+        top, index = result
+        kept = list(x.shape)
+        kept[args[0]] = 1
+        reach = bound.error(x) + bound.error(top).reshape(kept)
+        rivals = ((x - top.reshape(kept)).abs() <= reach).sum(args[0])
+        bound.track(index, (rivals > 1).double().reshape(index.shape))
+    return result
+
+
+@lenient("max_pool2d_with_indices_backward")
+def max_pool_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, *form: Any) -> Tensor:
+    """Each tied maximum may take any share of its window's gradient."""
+    kernel, stride, padding, dilation = ((side * 2)[:2] for side in map(list, form[:4]))
+    stride = stride or kernel
+    (height, width), planes = x.shape[-2:], x.numel() // math.prod(x.shape[-2:])
+    # Pad far enough for the last window, which ceil_mode lets hang over the edge.
+    full = [(g.shape[i] - 1) * stride[i] + dilation[i] * (kernel[i] - 1) + 1 for i in (-2, -1)]
+    pads = (padding[1], full[1] - width - padding[1], padding[0], full[0] - height - padding[0])
+
+    def windows(values: Tensor, fill: float) -> Tensor:
+        padded = F.pad(values.reshape(planes, 1, height, width), pads, value=fill)
+        return F.unfold(padded, kernel, dilation, 0, stride)
+
+    def folded(shares: Tensor) -> Tensor:
+        image = F.fold(shares, full, kernel, dilation, 0, stride)
+        return F.pad(image, [-side for side in pads]).reshape(x.shape)
+
+    values, errors = windows(x, -math.inf), windows(bound.error(x), 0.0)
+    rivals = ~(values + errors < (values - errors).amax(1, keepdim=True))
+    tied = rivals & (rivals.sum(1, keepdim=True) > 1)
+    per_window, error = g.reshape(planes, 1, -1), bound.error(g).reshape(planes, 1, -1)
+    middle = folded(torch.where(tied, 0.5, rivals.double()) * per_window)
+    radius = folded(tied * (per_window.abs() * (0.5 + math.prod(kernel) * bound.eps) + error))
+    return bound.rounded(middle, radius + bound.error(accumulate(bound, op, g, x, *form)))

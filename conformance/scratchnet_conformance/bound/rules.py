@@ -1,0 +1,335 @@
+"""What each kind of primitive operator adds to the error. docs/method.md has the table."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tracker import ULPS, Bound, NoRule, is_real, name_of, rule, unbounded_where
+
+aten = torch.ops.aten
+
+# Correct code may reach these through 1 ± something, which costs eps however small the result.
+ABSOLUTE = {"sigmoid", "tanh", "log1p", "expm1", "erf", "erfc", "elu", "celu"}
+
+
+@rule(
+    *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
+    *("zeros", "ones", "full", "scalar_tensor", "arange", "eye", "linspace"),
+)
+def constant(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+@rule("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
+def blank(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs).zero_()
+
+
+@rule("_local_scalar_dense")
+def as_number(bound: Bound, op: Any, x: Tensor) -> Any:
+    if is_real(x) and not bound.counts_steps:
+        raise NoRule("item")  # a Python number would shed its error
+    return op(x)
+
+
+@rule("copy_", "fill_", "zero_")
+def overwrite(bound: Bound, op: Any, target: Tensor, *source: Any) -> Tensor:
+    carried = bound.error(source[0]) if source else 0.0
+    if is_real(target):
+        error = bound.error(target)
+        error.copy_(carried) if isinstance(carried, Tensor) else error.zero_()
+    op(target, *source)
+    if not is_real(target) and isinstance(carried, Tensor) and target._base is None:
+        bound.track(target, carried.expand_as(target).clone())
+    return target
+
+
+@rule("_to_copy")
+def cast(bound: Bound, op: Any, x: Tensor, **kwargs: Any) -> Tensor:
+    result, error = op(x, **kwargs), bound.error(x)
+    if isinstance(error, Tensor) and (is_real(result) or not is_real(x)):
+        bound.track(result, error.to(result.device, copy=True))
+    return result  # type: ignore[no-any-return]
+
+
+def _replaced(args: Any, replace: Any) -> list[Any]:
+    return [
+        _replaced(arg, replace)
+        if isinstance(arg, (list, tuple))
+        else (replace(arg) if is_real(arg) else arg)
+        for arg in args
+    ]
+
+
+@rule(
+    *("clone", "cat", "stack", "index", "_unsafe_index", "index_select", "gather", "embedding"),
+    *("flip", "roll", "repeat", "tril", "triu", "im2col", "diag_embed", "masked_select", "take"),
+    *("slice_backward", "select_backward", "diagonal_backward", "slice_scatter", "select_scatter"),
+    *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"),
+    *("upsample_nearest1d", "upsample_nearest2d", "pixel_shuffle", "pixel_unshuffle"),
+)
+def move(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """The error goes wherever the data goes."""
+    result = op(*args, **kwargs)
+    if is_real(result):
+        bound.track(result, op(*_replaced(args, bound.error), **kwargs))
+    return result
+
+
+@rule("constant_pad_nd")
+def pad(bound: Bound, op: Any, x: Tensor, widths: Any, value: float = 0.0) -> Tensor:
+    result: Tensor = op(x, widths, value)
+    return bound.track(result, op(bound.error(x), widths, 0.0)) if is_real(x) else result
+
+
+@rule("where")
+def choose(bound: Bound, op: Any, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    result: Tensor = op(condition, a, b)
+    if not is_real(result):
+        return result
+    return bound.track(result, torch.where(condition, bound.error(a), bound.error(b)))
+
+
+@rule("neg", "abs")
+def exact(bound: Bound, op: Any, x: Tensor) -> Tensor:
+    return bound.track(op(x), bound.error(x).clone()) if is_real(x) else op(x)
+
+
+@rule("add", "sub", "rsub")
+def add(bound: Bound, op: Any, a: Any, b: Any, alpha: float = 1) -> Tensor:
+    result: Tensor = op(a, b, alpha=alpha)
+    if not is_real(result):
+        return result
+    if name_of(op) == "rsub":
+        a, b = b, a
+    carried = bound.error(b)
+    if alpha != 1:  # a product of its own, rounded before the sum
+        carried = (abs(b) * bound.rounding + carried) * abs(alpha)
+    for number in (a, b):
+        if isinstance(number, float):  # rounded when it meets an array of lower precision
+            carried = carried + abs(number) * bound.eps
+    error = result.abs().double().nan_to_num_(posinf=0.0).mul_(bound.rounding)
+    return bound.track(result, error.add_(bound.error(a)).add_(carried).add_(bound.underflow))
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return abs(value)
+    return value.abs() if value.is_floating_point() else value.double().abs()
+
+
+@rule("mul")
+def multiply(bound: Bound, op: Any, a: Any, b: Any) -> Tensor:
+    result: Tensor = op(a, b)
+    if not is_real(result):
+        return result
+    error_a = bound.error(a)
+    if not isinstance(b, Tensor):
+        return bound.rounded(result, error_a * abs(b))
+    error_b = bound.error(b)
+    return bound.rounded(result, error_a * (_size(b) + error_b) + _size(a) * error_b)
+
+
+@rule("div")
+def divide(bound: Bound, op: Any, a: Any, b: Any, **kwargs: Any) -> Tensor:
+    if kwargs.get("rounding_mode"):
+        return pointwise(bound, op, a, b, **kwargs)  # type: ignore[no-any-return]
+    result: Tensor = op(a, b, **kwargs)
+    if not isinstance(b, Tensor):
+        return bound.rounded(result, bound.error(a) / abs(b) if b else math.inf)
+    error_b = bound.error(b)
+    least = (_size(b) - error_b).clamp_(min=0)
+    return bound.rounded(result, (result.abs() * error_b + bound.error(a)) / least)
+
+
+@rule("sqrt")
+def root(bound: Bound, op: Any, x: Tensor) -> Tensor:
+    result, error = op(x), bound.error(x)
+    # |√a - √b| is at most |a - b| / (√a + √b), and at most √|a - b|.
+    low = (x - error).clamp_(min=0).sqrt_()
+    return bound.rounded(result, torch.fmin(error / low.add_(result), error.sqrt()))
+
+
+@rule("pointwise", "elu", "celu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid")
+def pointwise(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """The effect of moving each input by its error, either way."""
+    result, name = op(*args, **kwargs), name_of(op)
+    if not is_real(result):
+        return result
+    carried: Any = 0.0
+    for index, x in enumerate(args):
+        if is_real(x):
+            error, before, after = bound.error(x), args[:index], args[index + 1 :]
+            up, down = (op(*before, moved, *after, **kwargs) for moved in (x + error, x - error))
+            effect = torch.maximum(up.sub_(result).abs_(), down.sub_(result).abs_())
+            if name == "reciprocal" or (name == "pow" and not index and _negative(args[1])):
+                effect = unbounded_where(x.abs() <= error, effect)  # a pole lies between
+            carried = effect + carried
+    scale = max(args[1], 1.0) if name in ("elu", "celu") and len(args) > 1 else 1.0
+    return bound.rounded(result, carried, bound.rounding * scale if name in ABSOLUTE else 0.0)
+
+
+def _negative(exponent: Any) -> bool:
+    return not isinstance(exponent, Tensor) and exponent < 0
+
+
+@rule("relu")
+def relu(bound: Bound, op: Any, x: Tensor) -> Tensor:
+    # An error of exactly 0 marks a unit that is certainly off; its backward relies on that.
+    error = bound.error(x)
+    return bound.track(op(x), (error + bound.tiny).masked_fill_(x < -error, 0.0))
+
+
+@rule("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
+def gate(bound: Bound, op: Any, upstream: Tensor, x: Tensor, *args: Any) -> Tensor:
+    """Piecewise constant in x, taking torch's side of each kink."""
+    return bound.rounded(op(upstream, x, *args), op(bound.error(upstream), x, *args).abs_())
+
+
+@rule("sign", "sgn")
+def sign(bound: Bound, op: Any, x: Tensor) -> Any:
+    return op(x)
+
+
+@rule("amax", "amin", "max", "min", "max_pool2d_with_indices", "adaptive_max_pool2d")
+def extreme(bound: Bound, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], Tensor):
+        return pointwise(bound, op, x, *args, **kwargs)
+    result = op(x, *args, **kwargs)
+    if not is_real(x):
+        return result
+    if bound.lenient:
+        bound.maxima.append(x)
+    error = bound.error(x).nan_to_num(math.inf, math.inf)
+    value, up, down = (
+        found[0] if isinstance(found, tuple) else found
+        for found in (result, op(x + error, *args, **kwargs), op(x - error, *args, **kwargs))
+    )
+    bound.track(value, torch.maximum(up - value, value - down))
+    return result
+
+
+def _terms_of_sum(name: str, result: Tensor, args: Any) -> int:
+    largest = max(arg.numel() for arg in args if isinstance(arg, Tensor))
+    if name in ("sum", "mean"):
+        return largest // max(result.numel(), 1)
+    if name == "cumsum":
+        return int(result.shape[args[1]]) if result.dim() else 1
+    if "pool2d" in name and "adaptive" not in name:
+        kernel = args[2 if "backward" in name else 1]
+        return int(kernel[0] * kernel[-1])
+    return largest + 1
+
+
+@rule(
+    *("sum", "mean", "cumsum", "trace", "index_add", "index_put", "_index_put_impl", "scatter_add"),
+    *("embedding_dense_backward", "col2im", "unfold_backward", "avg_pool2d", "avg_pool2d_backward"),
+    *("_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward", "max_pool2d_with_indices_backward"),
+    *("adaptive_max_pool2d_backward", "upsample_nearest1d_backward", "upsample_nearest2d_backward"),
+    *("reflection_pad1d_backward", "reflection_pad2d_backward", "masked_scatter"),
+    *("replication_pad1d_backward", "replication_pad2d_backward"),
+)
+def accumulate(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Sums of n terms with weights of 0 or more, added in any order."""
+    result = op(*args, **kwargs)
+    if not is_real(result) or not is_real(args[0]):
+        return result
+    growth = (_terms_of_sum(name_of(op), result, args) + ULPS) * bound.eps
+    spread = _replaced(args, lambda x: torch.add(bound.error(x), x.abs(), alpha=growth))
+    if "alpha" in kwargs:
+        kwargs["alpha"] = abs(kwargs["alpha"])
+    return bound.track(result, op(*spread, **kwargs).add_(bound.underflow))
+
+
+@rule("scatter")
+def scatter(
+    bound: Bound, op: Any, x: Tensor, dim: int, index: Tensor, source: Any, **kw: Any
+) -> Any:
+    if kw:
+        raise NoRule("scatter with reduce")
+    result = op(x, dim, index, source)
+    if is_real(result):
+        error = op(bound.error(x), dim, index, bound.error(source))
+        tied = bound.error(index)
+        if isinstance(tied, Tensor):  # the index came from a tied maximum: any place may be meant
+            error += (tied * abs(source)).sum(dim, keepdim=True)
+        bound.track(result, error)
+    return result
+
+
+def _product_error(bound: Bound, product: Any, a: Tensor, b: Tensor, terms: int) -> Tensor:
+    """|a| err(b) + err(a) (|b| + err(b)) + (n + 4) eps |a| |b|, in two products."""
+    size_b, error_b = b.abs(), bound.error(b)
+    spread = torch.add(error_b, size_b, alpha=(terms + ULPS) * bound.eps)
+    error: Tensor = product(a.abs(), spread)
+    return error.add_(product(bound.error(a), size_b.add_(error_b))).add_(bound.underflow)
+
+
+def _bias_error(bound: Bound, bias: Tensor, terms: int) -> Tensor:
+    return torch.add(bound.error(bias), bias.abs(), alpha=(terms + ULPS) * bound.eps)
+
+
+@rule("mm", "bmm", "mv", "dot")
+def matrix_product(bound: Bound, op: Any, a: Tensor, b: Tensor) -> Tensor:
+    return bound.track(op(a, b), _product_error(bound, op, a, b, a.shape[-1]))
+
+
+@rule("addmm", "baddbmm", "addmv")
+def affine(bound: Bound, op: Any, bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    terms = a.shape[-1] + 1
+    error = _product_error(bound, torch.matmul, a, b, terms)
+    if scales:
+        error.mul_(abs(scales.get("alpha", 1)))
+    error.add_(_bias_error(bound, bias, terms), alpha=abs(scales.get("beta", 1)))
+    return bound.track(op(bias, a, b, **scales), error)
+
+
+def _convolved(bound: Bound, product: Any, a: Tensor, b: Tensor, terms: int) -> Tensor:
+    # Convolving through an FFT or Winograd's method spreads rounding over the whole image.
+    spread = a.norm() * b.norm() * bound.rounding
+    return _product_error(bound, product, a, b, terms).add_(spread)
+
+
+@rule("convolution")
+def convolution(bound: Bound, op: Any, x: Tensor, weight: Tensor, bias: Any, *form: Any) -> Tensor:
+    transposed = form[3]
+    terms = weight.numel() // weight.shape[1 if transposed else 0] + 1
+    error = _convolved(bound, lambda a, b: op(a, b, None, *form), x, weight, terms)
+    if bias is not None:
+        error += _bias_error(bound, bias, terms).reshape(-1, *[1] * (x.dim() - 2))
+    return bound.track(op(x, weight, bias, *form), error)
+
+
+@rule("convolution_backward")
+def convolution_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, w: Tensor, *form: Any) -> Any:
+    grad_x, grad_w, grad_bias = result = op(g, x, w, *form)
+
+    def to_input(a: Tensor, b: Tensor) -> Any:
+        return op(a, x, b, *form[:-1], (True, False, False))[0]
+
+    def to_weight(a: Tensor, b: Tensor) -> Any:
+        return op(a, b, w, *form[:-1], (False, True, False))[1]
+
+    places = g.numel() // g.shape[1]
+    if grad_x is not None:
+        bound.track(grad_x, _convolved(bound, to_input, g, w, w[0, 0].numel() * g.shape[1]))
+    if grad_w is not None:
+        bound.track(grad_w, _convolved(bound, to_weight, g, x, places))
+    if grad_bias is not None:
+        bound.track(grad_bias, _bias_error(bound, g, places).sum([0, *range(2, g.dim())]))
+    return result
+
+
+@rule("_softmax", "_safe_softmax", "_log_softmax")
+def softmax(bound: Bound, op: Any, x: Tensor, dim: int, *args: Any) -> Tensor:
+    """Treated whole, because the shift by the maximum cancels whatever error it has."""
+    result: Tensor = op(x, dim, *args)
+    shifted = (x - x.amax(dim, keepdim=True)).abs_().nan_to_num_(0.0, 0.0)
+    moved = torch.add(bound.error(x), shifted, alpha=bound.rounding)
+    logarithmic = name_of(op) == "_log_softmax"
+    log_p = result if logarithmic else result.log()
+    in_total = (log_p + moved).logsumexp(dim, keepdim=True).clamp_(min=0)
+    in_log = moved.add_(in_total).add_((x.size(dim) + 3 * ULPS) * bound.eps)
+    return bound.rounded(result, in_log if logarithmic else in_log.expm1_().mul_(result))

@@ -1,0 +1,1 @@
+"""check_op: one forward and backward pair against one torch function."""

@@ -1,0 +1,292 @@
+"""Tries explanations for one wrong tensor, and keeps one only if it fits fresh examples."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scratchnet.errors import InputError
+
+from ..answers import Answer, agrees, shares
+from ..bound import NoRule
+from ..factors import ENOUGH, Sample, clipping_cause, factor_cause, single_precision_cause
+from ..report import Cause
+from ..search import sweep
+from ..trial import Draw, Trial
+from ..verdict import ordinary
+from . import cases
+from .candidate import Candidate, Case
+from .fill import KINKS
+from .slips import Slip, Slips
+
+if TYPE_CHECKING:
+    from .exam import Exam
+
+FRESH = 15  # examples of each sort: like the failures, and at large
+# A slip that makes no sense for an op shows as one of these, and is passed over.
+INAPPLICABLE = (
+    InputError,
+    NoRule,
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def _suspects(case: Case, problem_axes: dict[str, int]) -> dict[tuple[str, str], float]:
+    first = next(iter(case.inputs.values()))
+    sizes: dict[str, float] = {"the batch size": len(first) if first.ndim else 1}
+    sizes |= {"the width": first.shape[-1] if first.ndim else 1, "the element count": first.size}
+    sizes |= {f"the size {axis}": size for axis, size in problem_axes.items()}
+    sizes["the output's element count"] = case.upstream[0].size
+    sizes["the output's height × width"] = math.prod(case.upstream[0].shape[-2:])
+    if isinstance(kernel := case.options.get("kernel_size"), int):
+        sizes |= {"the kernel's side": kernel, "the kernel's area": kernel**2}
+    sizes |= {f"√({name})": math.sqrt(size) for name, size in sizes.items()}
+    suspects = {("size-factor", name): size for name, size in sizes.items()}
+    numbers = {k: v for k, v in case.options.items() if isinstance(v, float)}
+    for name, value in numbers.items():
+        ratios = {name: value, f"1 - {name}": 1 - value}
+        ratios[f"{name} / (1 - {name})"] = value / (1 - value) if value != 1 else 0.0
+        suspects |= {("misused-option", text): ratio for text, ratio in ratios.items()}
+    return suspects
+
+
+class Inquiry:
+    def __init__(self, exam: "Exam", trial: Trial, failures: list[Trial]) -> None:
+        self.exam, self.trial, self.name = exam, trial, trial.culprit or ""
+        alike = [t for t in failures if ordinary(t) == ordinary(trial)]
+        alike = [t for t in alike if t.culprit == trial.culprit] or [trial]
+        seed = exam.request.seed, 2
+        self.near = self._reseeded([t.draw for t in alike], 2 * FRESH)
+        at_large = sweep(exam.space, FRESH, seed, regime=trial.draw["regime"], stretch=None)
+        self.fresh = self.near + [exam.trial(draw) for draw in at_large]
+        self.slips = Slips(exam.problem, exam.oracle, self.name)
+
+    def _reseeded(self, draws: list[Draw], count: int) -> list[Trial]:
+        turns = enumerate(islice(cycle(draws), count), 1000)
+        return [self.exam.trial(draw | {"seed": draw["seed"] + turn}) for turn, draw in turns]
+
+    def _seen(self, trials: Iterable[Trial]) -> list[tuple[Trial, Sample]]:
+        seen = []
+        for trial in trials:
+            if trial.last and self.name in trial.last.yours:
+                axes = cases.sizes_of(self.exam.problem, trial.draw)
+                pair = trial.last.yours[self.name], trial.last.answers[self.name]
+                seen.append((trial, Sample(*pair, _suspects(trial.case, axes))))
+        return seen
+
+    def _wrong(self) -> list[Trial]:
+        return [t for t in self.fresh if t.failed and t.culprit == self.trial.culprit]
+
+    def _first_fit(self, slips: Iterable[Slip], trials: Iterable[Trial]) -> Cause | None:
+        seen = sorted(self._seen(trials), key=lambda pair: agrees(*pair[1][:2]))
+
+        def fits(slip: Slip) -> int:
+            tried = telling = 0
+            for trial, sample in seen:
+                wrong = not agrees(sample.yours, sample.answer)
+                try:
+                    predicted = slip.predict(trial.case)
+                except INAPPLICABLE:
+                    if wrong:
+                        return 0
+                    continue
+                if not agrees(sample.yours, predicted):
+                    return 0
+                tried += 1
+                # A prediction so loose that it also covers the right value tells nothing.
+                telling += wrong and not agrees(sample.answer.value, predicted)
+            return tried if telling >= ENOUGH else 0
+
+        with suppress(*INAPPLICABLE):
+            for slip in slips:
+                if count := fits(slip):
+                    return Cause(slip.kind, slip.text, count)
+        return None
+
+    def _cured(self, kind: str, text: str, cure: Callable[[Trial], bool]) -> Cause | None:
+        """An explanation by intervention: one change makes every fresh failure pass."""
+        wrong = self._wrong()
+        if len(wrong) >= ENOUGH and all(map(cure, wrong)):
+            return Cause(kind, text, len(wrong))
+        return None
+
+    def _right(self, trial: Trial) -> bool:
+        if not self.name:
+            return not trial.breakage
+        outcome = trial.last.outcomes.get(self.name) if trial.last else None
+        return outcome is not None and not outcome.wrong
+
+    def _passes(self, case: Case) -> bool:
+        return self._right(self.exam.judge(case, {}))
+
+    def memory_order(self) -> Cause | None:
+        return self._cured(
+            "memory-order",
+            "the code assumes C-contiguous memory: the same numbers pass once copied",
+            lambda t: bool(t.case.view) and self._passes(replace(t.case, view="")),
+        )
+
+    def unreduced(self) -> Cause | None:
+        def sums_to_it(trial: Trial) -> bool:
+            yours, answer = trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
+            extra = yours.ndim - answer.value.ndim
+            spread = [extra + i for i, size in enumerate(answer.value.shape) if size == 1]
+            if extra < 0 or yours.size <= answer.value.size:
+                return yours.shape != answer.value.shape and extra >= 0
+            total = yours.sum((*range(extra), *spread))
+            return total.size == answer.value.size and agrees(
+                total.reshape(answer.value.shape), answer
+            )
+
+        text = f"{self.name} is not summed over the axis along which its input was shared"
+        return self._cured("shape", text, sums_to_it) if self.slips.backward else None
+
+    def transposed_when_square(self) -> Cause | None:
+        """With equal sizes a missing transpose runs, and shows what it computes."""
+        square = {key: 3 for key in self.trial.draw if key.startswith("size ")}
+        trials = self._reseeded([self.trial.draw | square | {"stretch": None}], FRESH)
+        if not (culprit := trials[0].culprit) or trials[0].breakage:
+            return None
+        inquiry = Inquiry(self.exam, trials[0], trials)
+        return (
+            inquiry._first_fit(inquiry.slips.transposes(trials[0].case), trials)
+            if culprit
+            else None
+        )
+
+    def known_slip(self) -> Cause | None:
+        return self._first_fit(self.slips.specific(self.trial.case), self.fresh)
+
+    def factor(self) -> Cause | None:
+        seen = self._seen(self.fresh)
+        if cause := factor_cause(self.name, [sample for _, sample in seen]):
+            return cause
+        # Options such as reduction switch between branches, of which only one may be wrong.
+        options = self.trial.case.options
+        fixed = {k: options[k] for k in self.exam.problem.varied if type(options[k]) in (str, bool)}
+        if not fixed:
+            return None
+        draws = [t.draw | {k: self.trial.draw[k] for k in fixed} for t in self.fresh]
+        cause = factor_cause(self.name, [s for _, s in self._seen(map(self.exam.trial, draws))])
+        when = ", ".join(f"{name}={value!r}" for name, value in fixed.items())
+        return cause and replace(cause, text=f"with {when}, {cause.text}")
+
+    def clipping(self) -> Cause | None:
+        return clipping_cause(self.name, [sample for _, sample in self._seen(self.fresh)])
+
+    def missing_term(self) -> Cause | None:
+        largest = max(
+            self._wrong() or [self.trial], key=lambda t: min(t.case.upstream[0].shape or [1])
+        )
+        same_graph = self._reseeded([largest.draw | {"stretch": None}], FRESH // 2)
+        return self._first_fit(self.slips.missing_terms(same_graph[0].case), same_graph)
+
+    def repeated_indices(self) -> Cause | None:
+        items = [i for i in self.exam.problem.inputs if i.kind == "index"]
+
+        def without_repeats(trial: Trial) -> bool:
+            indices = trial.case.inputs[items[0].name]
+            first = np.zeros(indices.size, bool)
+            first[np.unique(indices, return_index=True)[1]] = True
+            if first.all() or trial.case.upstream[0].shape[: indices.ndim] != indices.shape:
+                return False
+            # With no gradient arriving at any repeated index, dropping some changes nothing.
+            single = np.bincount(indices.ravel())[indices] == 1
+            upstream = (trial.case.upstream[0].T * single.T).T
+            return self._passes(replace(trial.case, upstream=[upstream]))
+
+        text = "an indexed += counts a repeated index once; np.add.at counts each"
+        return self._cured("repeated-indices", text, without_repeats) if items else None
+
+    def kink(self) -> Cause | None:
+        ties: list[bool] = []
+
+        def at_kinks_only(trial: Trial) -> bool:
+            wider, tied = self.exam.oracle.lenient(trial.case)
+            ties.append(bool(tied))
+            yours, strict = trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
+            kinked = wider[self.name].bound > 1e3 * strict.bound
+            return yours.shape == kinked.shape and bool(kinked[shares(yours, strict) > 1].all())
+
+        if self.trial.draw["regime"] not in KINKS or not self.slips.backward:
+            return None
+        text = "exactly at the kink the gradient is not between the two slopes"
+        cause = self._cured("kink", text, at_kinks_only)
+        if cause and all(ties):
+            return Cause(
+                "ties", "tied maxima do not share the gradient: its total is off", cause.fits
+            )
+        return cause
+
+    def _in_higher_precision(self, trial: Trial) -> bool:
+        wider = "longdouble" if self.exam.request.dtype == "float64" else "float64"
+
+        def widen(array: Any) -> Any:
+            real = isinstance(array, np.ndarray) and array.dtype.kind == "f"
+            return array.astype(wider) if real else array
+
+        case: Case = trial.case
+        case = replace(
+            case,
+            inputs={name: widen(array) for name, array in case.inputs.items()},
+            options={name: widen(value) for name, value in case.options.items()},
+            upstream=list(map(widen, case.upstream)),
+        )
+        candidate: Candidate = self.exam.candidate
+        return self._right(candidate.trial(case, trial.moments[0].answers, lambda: None))
+
+    def _not_finite(self, trial: Trial) -> bool:
+        yours, answer = trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
+        return bool((~np.isfinite(yours) & np.isfinite(answer.value)).any())
+
+    def overflow(self) -> Cause | None:
+        if ordinary(self.trial) or not any(map(self._not_finite, self._wrong())):
+            return None
+        text = f"{self.name} is NaN or infinite at extremes: an overflow, a log of 0 or 0 / 0"
+        return self._cured(
+            "overflow", text, lambda t: self._not_finite(t) or self._in_higher_precision(t)
+        )
+
+    def precision(self) -> Cause | None:
+        text = "lost precision, such as cancellation: the same code is right in a wider float type"
+        if cause := self._cured("lost-precision", text, self._in_higher_precision):
+            return cause
+        if not ordinary(self.trial) or self.exam.request.dtype != "float64":
+            return None
+        return single_precision_cause([sample for _, sample in self._seen(self.fresh)])
+
+    def option(self) -> Cause | None:
+        for name in self.exam.problem.varied:
+            default = self.exam.space[name][0]
+
+            def by_default(trial: Trial, name: str = name, default: Any = default) -> bool:
+                return self._right(self.exam.trial(trial.draw | {name: default}))
+
+            text = f"{name} is mishandled: every failure passes once {name} is at its default"
+            if cause := self._cured("option", text, by_default):
+                return cause
+        return None
+
+    def cause(self) -> Cause | None:
+        moments = self.trial.moments
+        attempts = [self.memory_order, self.transposed_when_square, self.option]
+        if moments and _misshapen(moments[0].yours[self.name], moments[0].answers[self.name]):
+            attempts[1:1] = [self.known_slip, self.unreduced]
+        elif moments:
+            attempts[1:2] = [
+                *(self.known_slip, self.factor, self.repeated_indices, self.kink, self.overflow),
+                *(self.clipping, self.missing_term, self.precision),
+            ]
+        return next(filter(None, (attempt() for attempt in attempts)), None)
+
+
+def _misshapen(yours: Any, answer: Answer) -> bool:
+    return bool(yours.shape != answer.value.shape)

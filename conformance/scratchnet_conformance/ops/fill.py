@@ -1,0 +1,121 @@
+"""Dense arrays that reveal faults. A regime is one way for numbers to be awkward."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+from scratchnet.ops import Array
+
+Shape = tuple[int, ...]
+# Around the points where exp overflows, or a sigmoid rounds to 0 or 1, in either dtype.
+SATURATING = (12.0, 18.0, 21.0, 38.0, 60.0, 90.0, 105.0, 400.0, 711.0, 750.0, 1000.0)
+
+
+def _normal(rng: Generator, shape: Shape) -> Array:
+    return np.asarray(rng.standard_normal(shape))
+
+
+def _sign(rng: Generator, shape: Shape = ()) -> Array:
+    return np.asarray(rng.integers(0, 2, shape) * 2.0 - 1)
+
+
+def _rows(shape: Shape) -> Shape:
+    return (*shape[:-1], 1) if shape else ()
+
+
+def _saturated(rng: Generator, shape: Shape) -> Array:
+    far = rng.choice(SATURATING, shape) * _sign(rng, shape)
+    return _normal(rng, shape) + far * (rng.random(shape) < 0.8)
+
+
+def _flat(rng: Generator, shape: Shape, ripple: float) -> Array:
+    """Constant along rows or along columns, so that either kind of normalisation meets it."""
+    levels = _rows(shape) if rng.random() < 0.5 else shape[1:]
+    return 3 * _normal(rng, levels) + ripple * _normal(rng, shape)
+
+
+FILLS: dict[str, Callable[[Generator, Shape], Array]] = {
+    "ordinary": lambda rng, shape: 1.5 * _normal(rng, shape),
+    "whole numbers": lambda rng, shape: rng.integers(-2, 3, shape) * 1.0,
+    "exact zeros": lambda rng, shape: _normal(rng, shape) * (rng.random(shape) < 0.5) + 0.0,
+    "ties": lambda rng, shape: rng.choice(rng.standard_normal(2), shape),
+    "constant rows": lambda rng, shape: _flat(rng, shape, 0.0),
+    "positive values": lambda rng, shape: 3 * np.abs(_normal(rng, shape)),
+    "negative values": lambda rng, shape: -3 * np.abs(_normal(rng, shape)),
+    "wide values": lambda rng, shape: 8 * _normal(rng, shape),
+    "saturation": _saturated,
+    "large values": lambda rng, shape: 10 ** rng.uniform(1.5, 4) * _normal(rng, shape),
+    "tiny values": lambda rng, shape: 10 ** rng.uniform(-6, -2) * _normal(rng, shape),
+    "a positive offset": lambda rng, shape: 10 ** rng.uniform(2, 4.6) + _normal(rng, shape),
+    "a negative offset": lambda rng, shape: -(10 ** rng.uniform(2, 4.6)) + _normal(rng, shape),
+    "rows of very different size": lambda rng, shape: (
+        10 ** rng.uniform(-6, 4, _rows(shape)) * _normal(rng, shape)
+    ),
+    "near-constant rows": lambda rng, shape: _flat(rng, shape, 10 ** rng.uniform(-5, -2)),
+}
+UPSTREAM_SCALES = {"a large upstream gradient": 1e4, "a tiny upstream gradient": 1e-6}
+KINKS = ("whole numbers", "exact zeros", "ties", "constant rows")
+# Ordinary inputs come up more than once, as they are the ones that tell most.
+REGIMES = (
+    *FILLS,
+    *UPSTREAM_SCALES,
+    "near-equal operands",
+    "non-contiguous views",
+    "raw",
+    *["ordinary"] * 3,
+)
+
+
+def real(rng: Generator, shape: Shape, regime: str) -> Array:
+    return np.asarray(FILLS.get(regime, FILLS["ordinary"])(rng, shape))
+
+
+def _probability(rng: Generator, values: Array, regime: str) -> Array:
+    p = np.exp(-np.logaddexp(0, -values))
+    if regime in ("exact zeros", "whole numbers"):
+        return np.where(rng.random(p.shape) < 0.4, np.round(p), p)
+    return np.asarray(p)
+
+
+def _simplex(values: Array) -> Array:
+    weights = np.exp(np.maximum(values - values.max(-1, keepdims=True), -70))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _mask(rng: Generator, shape: Shape) -> Array:
+    mask = rng.random(shape) < 0.6
+    mask[..., 0] |= ~mask.any(-1)  # a row with nothing to attend to has no softmax
+    return np.asarray(mask)
+
+
+def in_domain(rng: Generator, values: Array, kind: str, regime: str) -> Array:
+    """Carry real numbers into the set that an input of this kind is defined on."""
+    match kind:
+        case "positive":
+            return np.where(values == 0, 1.0, np.abs(values))
+        case "nonzero":
+            return np.where(values == 0, 1.0, values)
+        case "probability":
+            return _probability(rng, values, regime)
+        case "simplex":
+            return _simplex(values)
+        case "hard target":
+            return np.round(rng.random(values.shape))
+        case "target":
+            soft = rng.random(values.shape)
+            return np.asarray(soft if rng.random() < 0.3 else np.round(soft))
+        case "weights":
+            return rng.uniform(0.2, 3, values.shape)
+        case "root":  # two of these multiply to a logit, which then spans what logits span
+            return np.asarray(values / np.sqrt(np.maximum(np.abs(values) / 4, 1)))
+        case "mask":
+            return _mask(rng, values.shape)
+    return values
+
+
+def upstream(rng: Generator, shape: Shape, regime: str) -> Array:
+    """Never all ones, which would hide the gradient of a softmax and the chain rule itself."""
+    if regime == "whole numbers":
+        return rng.integers(1, 4, shape) * _sign(rng, shape)
+    return _normal(rng, shape) * UPSTREAM_SCALES.get(regime, 1.0)

@@ -1,0 +1,1 @@
+"""check_optimizer: one update rule against one class of torch.optim."""

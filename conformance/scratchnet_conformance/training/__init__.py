@@ -1,0 +1,1 @@
+"""check_training: the user's own loop in lockstep with a torch twin."""

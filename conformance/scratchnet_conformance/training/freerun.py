@@ -1,0 +1,87 @@
+"""Both sides left to themselves, against how far torch drifts from itself under rounding noise."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scratchnet.data.examples import Batch
+from scratchnet.ops import Array
+
+from .side import Side
+
+TWINS = 3
+NOISE = 2  # in eps, on every parameter at every step
+MARGIN = 10
+CURVE_POINTS = 500
+
+
+def thinned(curves: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Evenly spaced points, the last among them, with their step numbers."""
+    count = len(next(iter(curves.values())))
+    kept = np.unique(np.linspace(0, count - 1, min(count, CURVE_POINTS)).astype(int)).tolist()
+    return {"step": [i + 1 for i in kept]} | {k: [v[i] for i in kept] for k, v in curves.items()}
+
+
+class FreeRun:
+    def __init__(self, make_side: Callable[[], Side], seed: int) -> None:
+        self.torch, *self.twins = (make_side() for _ in range(TWINS + 1))
+        self.eps = float(np.finfo(self.torch.dtype).eps)
+        self.rng = np.random.default_rng(seed)
+        # One long stretch of noise, read from a new place each time, costs nothing to draw.
+        size = max(p.numel() for p in self.torch.trained.values())
+        noise = self.rng.standard_normal(2 * size + 1000) * NOISE * self.eps
+        self.noise = torch.from_numpy(noise.astype(self.torch.dtype)).to(self.torch.device)
+        self.curves: dict[str, list[float]] = {
+            name: [] for name in ("your loss", "torch's loss", "your drift", "torch's own drift")
+        }
+        self.allowed = 0.0
+        self.exceeded_at: int | None = None
+
+    def _noise_like(self, tensor: Tensor) -> Tensor:
+        start = int(self.rng.integers(len(self.noise) - tensor.numel()))
+        return self.noise[start : start + tensor.numel()].view(tensor.shape)
+
+    def _jostle(self, side: Side, batch: Batch) -> None:
+        side.backward(batch)
+        learning = [p for p in side.trained.values() if p.grad is not None]
+        for gradient in (p.grad for p in learning if p.grad is not None):
+            gradient.addcmul_(self._noise_like(gradient), gradient.abs().max())
+        groups = side.stepper.optimizer.param_groups
+        sensitivity = max(map(side.stepper.sensitivity, groups))
+        before = [p.detach().clone() for p in learning]
+        side.update()
+        for p, old in zip(learning, before):
+            size = old.sub_(p.data).abs_().mul_(sensitivity).add_(p.data.abs())
+            p.data.addcmul_(self._noise_like(p), size)
+
+    def advance(self, batch: Batch) -> Tensor:
+        """One step of torch and of its twins. Returns torch's loss."""
+        loss = self.torch.backward(batch)
+        self.torch.update()
+        for twin in self.twins:
+            self._jostle(twin, batch)
+        return loss
+
+    def measure(
+        self, step: int, loss: float, torchs_loss: Tensor, params: dict[str, Array]
+    ) -> None:
+        ours = {name: p.detach() for name, p in self.torch.trained.items()}
+
+        def drift(others: dict[str, Tensor]) -> Tensor:
+            return torch.stack(
+                [(others[k].detach() - p).abs().max() for k, p in ours.items()]
+            ).max()
+
+        mine = drift({name: torch.from_numpy(params[name]).to(self.torch.device) for name in ours})
+        own = torch.stack([drift(twin.trained) for twin in self.twins]).max()
+        numbers = torch.stack([torchs_loss.reshape(()), mine.to(own.dtype), own]).tolist()
+        for curve, number in zip(self.curves.values(), (loss, *numbers)):
+            curve.append(number)
+        self.allowed = max(
+            self.allowed, MARGIN * numbers[2] if math.isfinite(numbers[2]) else math.inf
+        )
+        if self.exceeded_at is None and numbers[1] > self.allowed:
+            self.exceeded_at = step

@@ -1,0 +1,158 @@
+"""Before each step torch takes the candidate's weights, so no drift enters the verdict."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from scratchnet.data.examples import Batch
+from scratchnet_reference import Twin
+
+from ..answers import Answer, Answers, compare
+from ..bound import Bound
+from ..conventions import Accepted
+from ..device import read_answers, to_numpy, torch_side_note
+from ..ops.slips import FROM_OUTPUT
+from ..ops.variants import with_slope
+from .candidate import Case, Step
+from .side import Side
+
+# Each activation's function, and its derivative in terms of the output.
+ACTIVATIONS: dict[type, Callable[[Tensor], Tensor]] = {
+    nn.Sigmoid: FROM_OUTPUT["sigmoid"],
+    nn.Tanh: FROM_OUTPUT["tanh"],
+    nn.ReLU: lambda y: (y > 0).to(y.dtype),
+}
+SLOPES = {
+    "no slope": ("missing-term", "is left out, or is 1 everywhere"),
+    "slope of input": ("wrong-argument", "is written for the output but given the input"),
+    "slope applied twice": ("wrong-argument", "is written for the input but given the output"),
+}
+PLACES = {
+    "hidden": "the hidden activations'",
+    "last": "the last activation's",
+    "all": "each activation's",
+}
+
+
+def backward_slips() -> Iterator[tuple[str, str, str]]:
+    """Each slip's switch, kind and wording."""
+    yield (
+        "stale weights",
+        "stale-weights",
+        "weights are updated before the gradient passes through them",
+    )
+    yield "never zeroed", "leftover-state", "gradients add up from step to step, never reset"
+    yield "untransposed", "transpose", "the backward uses a square weight the wrong way round"
+    for slope, (kind, text) in SLOPES.items():
+        for place, whose in PLACES.items():
+            yield f"{slope}: {place}", kind, f"{whose} derivative {text}"
+
+
+def _bend_slopes(model: nn.Module, accepted: Accepted) -> None:
+    modules = list(model.modules())
+    for module in modules:
+        places = ("all", "last" if module is modules[-1] else "hidden")
+        slope = next((s for s in SLOPES for place in places if f"{s}: {place}" in accepted), None)
+        if slope and type(module) in ACTIVATIONS:
+
+            def bend(module: Any, inputs: Any, y: Tensor, slope: str = slope) -> Tensor:
+                x, derivative = inputs[0], ACTIVATIONS[type(module)]
+                at = x if slope == "slope of input" else module.forward(y)
+                return with_slope(
+                    x, y, torch.ones_like(x) if slope == "no slope" else derivative(at)
+                )
+
+            module.register_forward_hook(bend)
+
+
+class Lockstep:
+    def __init__(
+        self,
+        twin: Twin,
+        case: Case,
+        batches: list[Batch],
+        accepted: Accepted,
+        device: torch.device,
+        dtype: str,
+    ) -> None:
+        self.batches, self.accepted, self.dtype = batches, accepted, dtype
+        self.bound = Bound(dtype, lenient=True)
+        self.side = Side(twin, case, accepted, device, "float64", self.bound)
+        _bend_slopes(self.side.model, accepted)
+        checks_torch = device.type == "cuda" and dtype != "float64"
+        self.witness = Side(twin, case, accepted, device, dtype) if checks_torch else None
+        self.torch_side_off = ""
+        self.smooth = True  # no step so far came near a kink, a tie or an undecided value
+        self.totals: dict[str, Tensor] = {}
+
+    def _backward(self, step: Step | None, batch: Batch) -> Tensor:
+        side, swapped = self.side, {}
+        if step and "stale weights" in self.accepted:
+            swapped = step.after
+        elif step and "untransposed" in self.accepted:
+            swapped = {k: v.T for k, v in step.before.items() if v.shape == v.shape[::-1]}
+        if not step or not swapped:
+            return side.backward(batch)
+        side.model.zero_grad()
+        with self.bound:
+            x, target = side.tensors(batch)
+            loss = side.twin.loss(side.model(x), target)
+        side.load({name: array for name, array in swapped.items() if name in side.trained})
+        with self.bound:
+            loss.backward()
+        side.load({name: step.before[name] for name in side.trained})
+        return loss.detach()
+
+    def _gradients(self) -> dict[str, Tensor]:
+        grads = {name: p.grad for name, p in self.side.trained.items() if p.grad is not None}
+        if "never zeroed" in self.accepted:
+            with self.bound:
+                self.totals = grads = {k: g + self.totals.get(k, 0) for k, g in grads.items()}
+            for name, total in grads.items():
+                self.side.trained[name].grad = total
+        return grads
+
+    def _hold_torch_to(self, answers: Answers, step: Step) -> None:
+        if self.witness and not self.torch_side_off:
+            self.witness.load(step.before)
+            own = {"loss": self.witness.backward(self.batches[step.index])}
+            own |= {
+                f"grad {k}": p.grad for k, p in self.witness.trained.items() if p.grad is not None
+            }
+            for name, array in zip(own, to_numpy(list(own.values()))):
+                if (outcome := compare(array, answers[name])).wrong:
+                    device = self.witness.device
+                    self.torch_side_off = torch_side_note(name, self.dtype, device, outcome.used)
+
+    def answers(self, index: int, step: Step | None) -> Answers:
+        """Without a `step` torch goes on from its own weights, and the bound from its own errors."""
+        side, bound, batch = self.side, self.bound, self.batches[index]
+        if step:
+            side.load(step.before)
+        real = {name: p for name, p in side.state.items() if p.is_floating_point()}
+        before = {name: p.detach().clone() for name, p in real.items()}
+        found = {"loss": (self._backward(step, batch), "forward")}
+        found |= {f"grad {name}": (g, "backward") for name, g in self._gradients().items()}
+        side.update(step and step.grads)
+        for name, p in real.items():
+            if name in side.trained or not step or name in step.after:
+                move = bound.track(torch.sub(p.detach(), before[name]), bound.error(p).clone())
+                found[f"update {name}"] = move, "update"
+        answers = read_answers(bound, found, self.dtype)
+        if step:
+            self._hold_torch_to(answers, step)
+        if "loss_after_update" in self.accepted:
+            side.load(step.after if step else {})
+            answers |= read_answers(bound, {"loss": (side.backward(batch), "forward")}, self.dtype)
+        kinked = bool(bound.maxima) or (bool(bound.kinks) and bool(torch.stack(bound.kinks).any()))
+        self.smooth &= not kinked and bool(np.isfinite(answers["loss"].bound))
+        bound.kinks.clear()
+        bound.maxima.clear()
+        return answers
+
+    def diverged(self, loss: Answer) -> bool:
+        """Past the root of the largest float, a product can overflow in any correct code."""
+        return not abs(loss.value).max() < np.sqrt(np.finfo(self.dtype).max)

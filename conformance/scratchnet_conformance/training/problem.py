@@ -1,0 +1,187 @@
+"""Where a training check gets its twin, first weights and batches: a milestone, or the caller."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from scratchnet.data.examples import Batch, Data, Examples
+from scratchnet.errors import InputError, require
+from scratchnet.milestones import MILESTONES, milestone
+from scratchnet.ops import Array
+from scratchnet.training import Run, prepare
+from scratchnet_reference import TWINS, Twin
+from scratchnet_reference.custom import custom, stack
+
+from ..device import to_torch
+from ..request import Request, declared
+from ..search import Space
+from ..trial import Draw
+from .candidate import Case
+
+SHORT_RUN = 10
+LARGE_NETWORK = 10_000  # parameters; its long run is shorter
+# Changing these leaves the milestone's own twin in force.
+OUTSIDE_THE_TWIN = (
+    "lr",
+    "seed",
+    "dtype",
+    "epochs",
+    "batch_size",
+    "spread",
+    "weights",
+    "first_bias",
+)
+
+
+def twin_of(run: Run) -> Twin:
+    recipe, base = run.recipe, MILESTONES[run.name].recipe
+    same = replace(recipe, **{name: getattr(base, name) for name in OUTSIDE_THE_TWIN}) == base
+    if same:
+        twin = TWINS[run.name]() if recipe.lr == base.lr else TWINS[run.name](recipe.lr)
+        if next(twin.model.parameters()).shape[1] == run.data.inputs:
+            return twin
+    hyper: dict[str, Any] = {"lr": recipe.lr}
+    if recipe.momentum:
+        hyper.update(momentum=recipe.momentum, nesterov=recipe.nesterov)
+    if recipe.weight_decay is not None:
+        hyper.update(weight_decay=recipe.weight_decay)
+    return custom(
+        stack(run.network.sizes, recipe.activation, recipe.output, recipe.bias),
+        recipe.loss,
+        recipe.optimizer,
+        perceptron=recipe.rule == "perceptron",
+        cosine=recipe.schedule == "cosine",
+        descended_share=recipe.descended_share,
+        loss_offset=recipe.loss_offset,
+        **hyper,
+    )
+
+
+class MilestoneProblem:
+    def __init__(self, request: Request) -> None:
+        for name in ("loss", "optimizer", "batches"):
+            require(name not in request.details, f"{name}= goes with a module; use options= here")
+        self.request, self.options = request, dict(request.details.get("options", {}))
+        self.takes_rate = "lr" in declared(request.functions["train"], 2)
+        self.first = prepare(milestone(request.like, **self.options))
+        if self.first.data.train.full_scale != 1:
+            self.options["data"] = self.first.data  # read once
+        self.runs = request.profile.training_runs
+
+    @property
+    def space(self) -> Space:
+        rows, own = len(self.first.data.train), self.first.recipe.batch_size
+        sizes = [size for size in (1, 2, 3, 7, 64) if size < rows] + [own or rows]
+        return {
+            "steps": (SHORT_RUN,),
+            "batch_size": [own or rows] if "batch_size" in self.options else sizes,
+            "rate": (1.0, 0.1, 0.5, 2.0)
+            if self.takes_rate and "lr" not in self.options
+            else (1.0,),
+            "regime": ("ordinary",),
+            "jostled": (False, True),
+        }
+
+    def fixed_draws(self) -> list[Draw]:
+        """A short run that ends in a short batch, and the long run of the recipe itself."""
+        profile, data, recipe = self.request.profile, self.first.data, self.first.recipe
+        large = self.first.network.flat.size > LARGE_NETWORK
+        steps = profile.long_run // 5 if large else profile.long_run
+        whole_epoch = profile.deep and data.train.full_scale != 1
+        sizes = self.space["batch_size"]
+        return [
+            {"batch_size": 3 if 3 in sizes else sizes[-1], "jostled": True},
+            {
+                **{"batch_size": sizes[-1], "rate": 1.0, "jostled": False, "free run": True},
+                **{"steps": data.steps_per_epoch(recipe) if whole_epoch else steps},
+                "all rows": whole_epoch,
+            },
+        ]
+
+    def pose(self, draw: Draw) -> tuple[Twin, Case]:
+        size, steps, dtype = draw["batch_size"], draw["steps"], self.request.dtype
+        changes = {"seed": draw["seed"], "dtype": dtype, "batch_size": size, "epochs": steps}
+        changes["lr"] = self.first.recipe.lr * draw["rate"]
+        run = prepare(milestone(self.request.like, **self.options | changes))
+        data: Data = run.data
+        if not draw.get("all rows"):
+            rows = run.rng.permutation(len(data.train))[: size * steps - size // 2]
+            some = Examples(data.train.x[rows], data.train.y[rows], data.train.full_scale)
+            data = replace(data, train=some)
+        params = {}
+        for name, start in run.network.parameters.items():
+            noise = run.rng.normal(0, 0.05, start.shape) if draw["jostled"] else 0.0
+            # Half precision holds these exactly, which keeps a baseline small.
+            params[name] = (start + noise).astype("float16").astype(dtype)
+        batches = list(islice(data.batches(run.recipe, run.rng), steps))
+        keywords = {"lr": run.recipe.lr} if self.takes_rate else {}
+        classes = data.outputs if run.recipe.loss == "cross-entropy" else 0
+        return twin_of(run), Case(params, list(params), batches, keywords, classes)
+
+    def for_torch(self, batches: list[Batch]) -> list[Batch]:
+        return batches
+
+
+def _as_array(value: Any, dtype: str) -> Array:
+    array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    require(
+        array.dtype.kind in "biuf", "batches= takes a list of (inputs, targets) pairs of arrays"
+    )
+    return array.astype(dtype) if array.dtype.kind == "f" else array.copy()
+
+
+class ModuleProblem:
+    runs = 0
+    space: Space = {"regime": ("ordinary",)}  # noqa: RUF012
+
+    def __init__(self, request: Request) -> None:
+        module, details, dtype = request.like, request.details, request.dtype
+        require(
+            isinstance(module, nn.Module), f"like= takes a milestone or a module, not {module!r}"
+        )
+        missing = [name for name in ("loss", "optimizer", "batches") if name not in details]
+        require(not missing, f"with a module, check_training also needs {', '.join(missing)}")
+        require(callable(details["optimizer"]), "optimizer= takes a function of the parameters")
+        require("options" not in details, "options= goes with a milestone, not with a module")
+        pairs = list(details["batches"]) if isinstance(details["batches"], Iterable) else []
+        paired = all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs)
+        require(pairs and paired, "batches= takes a list of (inputs, targets) pairs of arrays")
+        batches = [(_as_array(x, dtype), _as_array(y, dtype)) for x, y in pairs]
+        params = {name: _as_array(value, dtype) for name, value in module.state_dict().items()}
+        trained = [name for name, _ in module.named_parameters()]
+        require(trained, "the module has no parameters to train")
+        self.twin = Twin(module, details["loss"], details["optimizer"])
+        self.types, classes = self._types_that_torch_takes(batches[0])
+        self.case = Case(params, trained, batches, classes=classes)
+
+    def _types_that_torch_takes(self, batch: Batch) -> tuple[tuple[str, ...], int]:
+        """Integers may be labels, or numbers that torch wants as floats; the loop gets them as is."""
+        failure: Exception | None = None
+        choices = [("float64", "int64")[: 1 + (array.dtype.kind != "f")] for array in batch]
+        for types in product(*choices):
+            model = copy.deepcopy(self.twin.model).to("cpu", torch.float64)
+            x, y = (to_torch(a.astype(t), torch.device("cpu")) for a, t in zip(batch, types))
+            try:
+                self.twin.loss(output := model(x), y).backward()
+                return types, output.shape[-1] if types[1] == "int64" and y.dim() == 1 else 0
+            except (RuntimeError, ValueError, IndexError, TypeError) as error:
+                failure = error
+        raise InputError(f"the torch side failed on the first batch: {failure}")
+
+    def fixed_draws(self) -> list[Draw]:
+        return [{"free run": True}]
+
+    def pose(self, draw: Draw) -> tuple[Twin, Case]:
+        return self.twin, self.case
+
+    def for_torch(self, batches: list[Batch]) -> list[Batch]:
+        def cast(array: Array, kind: str) -> Array:
+            return array if array.dtype.kind == "f" else array.astype(kind)
+
+        return [(cast(x, self.types[0]), cast(y, self.types[1])) for x, y in batches]
