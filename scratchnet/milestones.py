@@ -68,9 +68,7 @@ MILESTONES = {
         Milestone("ball-hard", _BALL, "patches", {"noise": 0.15, "boost": 0.25}),
         Milestone(
             "mnist-small",
-            replace(
-                _DIGITS, hidden=(16, 16), lr=0.3, batch_size=32, epochs=20, schedule="constant"
-            ),
+            replace(_DIGITS, hidden=(16, 16), lr=0.3, batch_size=32, epochs=30),
             "images",
             {"data": None},
         ),
@@ -80,10 +78,11 @@ MILESTONES = {
                 _DIGITS,
                 hidden=(128,),
                 activation="relu",
-                lr=0.1,
+                lr=0.15,
                 momentum=0.9,
+                weight_decay=1e-4,
                 batch_size=64,
-                epochs=10,
+                epochs=15,
             ),
             "images",
             {"data": None},

@@ -56,6 +56,18 @@ class Network:
         if output != "identity":
             self.layers.append(Layer(output, ACTIVATIONS[output]))
 
+    def __deepcopy__(self, memo: Any) -> "Network":
+        """Copying the views one by one would cut them loose from the buffer."""
+        first = self.layers[0].parameters
+        form: Any = {
+            "bias": len(first) > 1,
+            "dtype": self.flat.dtype,
+            "copies": first[0].shape[:-2],
+        }
+        twin = Network(self.sizes, self.activation, self.output, **form)
+        twin.flat[...] = self.flat
+        return twin
+
     def _claim(self, name: str, shape: tuple[int, ...]) -> Array:
         start = sum(taken.size for taken in self.parameters.values())
         view = self.flat[start : start + math.prod(shape)].reshape(shape)

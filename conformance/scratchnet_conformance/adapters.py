@@ -102,7 +102,7 @@ def layer(
 
 
 def per_tensor(make: Function, update: str = "update") -> Function:
-    """An optimiser object for each tensor, whose `update(param, grad)` returns the new one or None."""
+    """One optimiser per tensor, whose `update(param, grad)` returns the new array or None."""
 
     def make_all(params: list[Array], **hyper: Any) -> Function:
         updates = [getattr(make(**hyper), update) for _ in params]

@@ -1,5 +1,6 @@
 """Torch's recorded answers on disk. docs/baselines.md describes the format. Needs no torch."""
 
+import base64
 import json
 import platform
 import zlib
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from scratchnet.errors import InputError, require
 from scratchnet.files import require_writable, write_atomically
@@ -21,6 +23,8 @@ from .ops.candidate import Case as OpCase
 from .optimizers.candidate import Case as OptimizerCase
 from .request import Request, declared
 from .training.candidate import Case as TrainingCase
+
+Entries = dict[str, dict[str, Array]]
 
 FILE_NAME = "scratchnet-baseline.safetensors"
 FORMAT_VERSION = 1
@@ -123,26 +127,41 @@ def _checksum(tensors: dict[str, Array]) -> int:
     return zlib.crc32(b"".join(tensors[part].tobytes() for part in sorted(tensors)))
 
 
+def _flat(entries: Entries) -> dict[str, Array]:
+    return {f"{key}|{part}": a for key, entry in entries.items() for part, a in entry.items()}
+
+
+def _grouped(tensors: dict[str, Array]) -> Entries:
+    entries: Entries = {}
+    for name, tensor in tensors.items():
+        key, _, part = name.rpartition("|")
+        entries.setdefault(key, {})[part] = tensor
+    return entries
+
+
 class Baseline:
     """One entry for each check, under the name of its test and its place in that test."""
 
     def __init__(self, folder: Path, replaying: bool) -> None:
         self.path, self.replaying = folder / FILE_NAME, replaying
-        self.entries: dict[str, dict[str, Array]] = {}
+        self.entries: Entries = {}
+        self.added: Entries = {}
+        self.tests_recorded: set[str] = set()
         self.test, self.checks_in_test = "", 0
         if replaying:
             require(self.path.is_file(), f"no baseline at {self.path}; record one first")
             self.entries = self._stored()
         else:
             require_writable(self.path)
+            try:
+                _ = self.path.exists() and self._stored()
+            except InputError as error:
+                raise InputError(f"{error}. It stays as it is; move it away to record") from None
 
-    def _stored(self) -> dict[str, dict[str, Array]]:
+    def _stored(self) -> Entries:
         tensors, header = decode(self.path, "baseline", FORMAT_VERSION)
         require("checksums" in header, f"{self.path}: this is not a scratchnet baseline")
-        entries: dict[str, dict[str, Array]] = {key: {} for key in header["checksums"]}
-        for name, tensor in tensors.items():
-            key, _, part = name.rpartition("|")
-            entries.setdefault(key, {})[part] = tensor
+        entries = {key: {} for key in header["checksums"]} | _grouped(tensors)
         for key, entry in entries.items():
             whole = _checksum(entry) == header["checksums"].get(key)
             require(whole, f"{self.path}: the entry for {key} is damaged; record it again")
@@ -165,8 +184,8 @@ class Baseline:
             "records": _pack(records, pools),
         }
         text = zlib.compress(json.dumps(index).encode())
-        self.entries[key] = {name: np.concatenate(pool) for name, pool in pools.items()}
-        self.entries[key]["index"] = np.frombuffer(text, np.uint8)
+        self.added[key] = {name: np.concatenate(pool) for name, pool in pools.items()}
+        self.added[key]["index"] = np.frombuffer(text, np.uint8)
 
     def fetch(self, key: str, request: Request) -> tuple[list[Any], dict[str, str]]:
         """The records and the versions that made them."""
@@ -183,20 +202,25 @@ class Baseline:
             )
         return _unpack(index["records"], entry), index["made with"]
 
-    def save(self, tests_run: set[str]) -> None:
+    def hand_over(self) -> str:
+        """The entries added since the last call, as text that can cross from an xdist worker."""
+        content, self.added = safetensors.numpy.save(_flat(self.added)), {}
+        return base64.b64encode(content).decode()
+
+    def take_over(self, test: str, text: str) -> None:
+        self.tests_recorded.add(test)
+        self.entries |= _grouped(safetensors.numpy.load(base64.b64decode(text)))
+
+    def left_alone(self) -> str:
+        return f"Nothing was recorded, because the run did not pass; {self.path} is unchanged."
+
+    def save(self) -> str:
         """Entries of tests that did not run are kept, so recording a few loses none."""
-        old: dict[str, dict[str, Array]] = {}
-        if self.path.exists():
-            try:
-                old = self._stored()
-            except InputError as error:
-                raise InputError(f"{error}. It was left as it is: move it away to record") from None
-        entries = {k: v for k, v in old.items() if k.rpartition(" #")[0] not in tests_run}
+        require(self.entries, "no check ran, so there is nothing to record")
+        old = self._stored() if self.path.exists() else {}
+        entries = {k: v for k, v in old.items() if k.rpartition(" #")[0] not in self.tests_recorded}
         entries |= self.entries
-        tensors = {
-            f"{key}|{part}": a for key, entry in entries.items() for part, a in entry.items()
-        }
         checksums = {key: _checksum(entry) for key, entry in entries.items()}
-        write_atomically(
-            self.path, encode(tensors, "baseline", FORMAT_VERSION, checksums=checksums)
-        )
+        content = encode(_flat(entries), "baseline", FORMAT_VERSION, checksums=checksums)
+        write_atomically(self.path, content)
+        return f"Recorded {len(self.entries)} checks in {self.path} ({len(content) / 1e6:.2f} MB)."

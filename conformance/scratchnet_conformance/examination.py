@@ -24,6 +24,7 @@ class Examination(ABC):
     request: Request
     device: torch.device
     accepted: Accepted = field(init=False)
+    data: str = ""
 
     def __post_init__(self) -> None:
         self.accepted = self.request.accepted
@@ -68,7 +69,7 @@ class Examination(ABC):
     def retry(self, trial: Trial) -> Trial:
         """The same draw, stopped soon after the point where it failed."""
         step = trial.progress[0]
-        return self.trial(trial.draw | {"stop": int(step) + 1 if 0 < step < math.inf else None})
+        return self.trial(trial.draw | {"stop": step + 2 if step else None, "hasty": True})
 
     def swept(self) -> Iterator[Draw]:
         return sweep(self.space, math.ceil(self.count * SWEPT_SHARE), self.request.seed)

@@ -25,7 +25,7 @@ def examining(request: Request) -> Iterator[Examination]:
 
 
 def examine(exam: Examination, report: Report) -> None:
-    report.device = hardware(exam.device)
+    report.device, report.data = hardware(exam.device), exam.data
     given = exam.accepted
     try:
         survey = exam.survey()

@@ -22,20 +22,21 @@ def solve(residual: Callable[[float], float], span: tuple[float, float]) -> Iter
     """Numbers at which `residual` crosses zero, the shortest spellings first."""
     decades = math.log10(span[1] / span[0])
     grid = np.geomspace(*span, min(max(math.ceil(decades), 4), 10)).tolist()
+    grid = sorted({*grid, *(x for x in (0.9, 0.99, 0.999999) if span[0] < x < span[1])})
     for (low, at_low), (high, at_high) in pairwise((x, residual(x)) for x in grid):
-        if not at_low * np.sign(at_high) < 0:
+        if not at_low * np.sign(at_high) <= 0:
             continue
         tried = set()
         for digits in range(1, 9):
             for _ in range(4 if digits > 1 else 9):
                 middle = math.sqrt(low * high)
-                if (residual(middle) > 0) == (at_low > 0):
+                if np.sign(residual(middle)) == np.sign(at_low):
                     low = middle
                 else:
                     high = middle
             guesses = [float(f"{low:.{digits}g}")]
             guesses += [eps for eps in MACHINE_EPS if digits == 2 and abs(eps / low - 1) < 0.1]
-            yield from (guess for guess in guesses if guess not in tried)
+            yield from (g for g in guesses if g not in tried and span[0] <= g <= span[1])
             tried.update(guesses)
 
 

@@ -13,8 +13,8 @@ from .optimizers.candidate import follow
 from .report import Report
 from .request import Request
 from .snippets import show
-from .trial import Trial
 from .training.candidate import Loop, Step
+from .trial import Trial
 from .verdict import Survey, conclude, locate, observed_cause
 
 
@@ -26,7 +26,7 @@ def _trial(request: Request, record: dict[str, Any]) -> Trial:
         candidate = Candidate(request, {name: accepted[name] for name in record["conventions"]})
         return candidate.trial(case, answers, lambda: lenient)
     if request.check == "check_optimizer":
-        return follow(request, accepted, case, lambda index, _: record["steps"][index])
+        return follow(request, accepted, case, lambda index, _: record["steps"][index], {})
 
     def reference(step: Step) -> tuple[Results, Answers]:
         results = {name: digest(array) for name, array in step.results().items()}
@@ -34,7 +34,7 @@ def _trial(request: Request, record: dict[str, Any]) -> Trial:
         unyielded = {f"update {name}" for name in case.params if name not in step.after}
         return results, {name: a for name, a in answers.items() if name not in unyielded}
 
-    return Loop(request, accepted, case).follow(reference)
+    return Loop(request, accepted, case).follow(reference, {})
 
 
 def survey_of(request: Request, records: list[dict[str, Any]]) -> Survey:

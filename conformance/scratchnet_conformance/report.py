@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from scratchnet.text import jsonable, printable
+
 
 @dataclass
 class TensorResult:
@@ -46,6 +48,7 @@ class Report:
     tensors: list[TensorResult] = field(default_factory=list)
     examples: int = 0
     steps: int = 0
+    data: str = ""  # the images that a milestone was trained on
     seconds: float = 0.0
     accept: list[str] = field(default_factory=list)  # the conventions in force, given or found
     step: int | None = None  # the first wrong one, counted from 1
@@ -122,17 +125,3 @@ class Mismatch(AssertionError):
 def coarsest(resolutions: list[float]) -> float:
     """A tensor that is always zero has no relative resolution, and is left out."""
     return max(filter(math.isfinite, resolutions), default=math.inf)
-
-
-def printable(text: str) -> str:
-    """Users' text must not reach a terminal as escape codes."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-
-
-def jsonable(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
-    if isinstance(value, dict):
-        return {key: jsonable(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [jsonable(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,7 +1,6 @@
 """One call of a public check, with the run's defaults filled in."""
 
 import inspect
-import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -50,9 +49,7 @@ def make_request(
     require_known(spelt, settings.DTYPES, "dtype")
     require_known(profile := profile or defaults.profile, settings.PROFILES, "profile")
     chosen = settings.PROFILES[profile]
-    seed = defaults.seed if seed is None else seed
-    if seed is None:
-        seed = secrets.randbelow(2**32) if chosen.deep else 0
+    seed = chosen.seed(defaults.seed if seed is None else seed)
     require(hasattr(seed, "__index__") and seed >= 0, f"seed must be a whole number, not {seed!r}")
     accepted = conventions.parse(accept or ())
     given = {name: value for name, value in details.items() if value is not None}

@@ -1,5 +1,6 @@
 """How hard to look, and the defaults that the pytest plugin sets for every check of a run."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,6 +18,9 @@ class Profile:
     training_runs: int
     long_run: int  # steps in the one long run of an optimiser or a small network
     deep: bool = False  # a fresh seed each time, and a whole epoch of the images
+
+    def seed(self, given: int | None) -> int:
+        return given if given is not None else secrets.randbelow(2**32) if self.deep else 0
 
 
 PROFILES = {

@@ -134,8 +134,9 @@ class Trial:
 
     @property
     def seen_enough(self) -> bool:
-        """Of a run that went wrong. Past a NaN there is nothing more to learn."""
-        if len(self.moments) > EVIDENCE_STEPS:
+        """A draw may set a last step, or be hasty. Past a NaN there is nothing more to learn."""
+        evidence = 0 if self.draw.get("hasty") else EVIDENCE_STEPS
+        if len(self.moments) > evidence or self.steps == self.draw.get("stop"):
             return True
         latest = self.moments[-1].yours.values() if self.moments else ()
         return not all(np.isfinite(array).all() for array in latest)

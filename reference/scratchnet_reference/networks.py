@@ -25,12 +25,13 @@ def mnist_small(lr: float = 0.3) -> Twin:
     model = nn.Sequential(
         nn.Linear(784, 16), nn.Sigmoid(), nn.Linear(16, 16), nn.Sigmoid(), nn.Linear(16, 10)
     )
-    return Twin(model, F.cross_entropy, partial(SGD, lr=lr))
+    return Twin(model, F.cross_entropy, partial(SGD, lr=lr), cosine=True)
 
 
-def mnist(lr: float = 0.1) -> Twin:
+def mnist(lr: float = 0.15) -> Twin:
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    return Twin(model, F.cross_entropy, partial(SGD, lr=lr, momentum=0.9), cosine=True)
+    optimizer = partial(SGD, lr=lr, momentum=0.9, weight_decay=1e-4)
+    return Twin(model, F.cross_entropy, optimizer, cosine=True)
 
 
 def mnist_dataset(root: Path, train: bool) -> Dataset[tuple[object, int]]:

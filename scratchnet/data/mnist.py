@@ -57,12 +57,25 @@ def _examples(images: Array, labels: Array, image_file: Path, label_file: Path) 
     return Examples(pixels, labels.astype(np.int64).ravel(), full_scale=255)
 
 
-def _from_idx(folder: Path) -> list[Examples]:
-    found = [_matching(folder, pattern) for pattern in IDX_NAMES]
-    for pattern, files in zip(IDX_NAMES, found):
-        require(files, f"{folder}: the {pattern.partition('[')[0]} file is missing")
-    pairs = ((found[0][0], found[1][0]), (found[2][0], found[3][0]))
-    return [_examples(read_idx(x), read_idx(y), x, y) for x, y in pairs]
+def idx_files(source: Path) -> list[Path]:
+    """The four IDX files at or under `source`, or none if it holds another form."""
+    if not source.is_dir():
+        return idx_files(source.parent) if re.search(r"ubyte(\.gz)?$", source.name) else []
+    nested = [source / "MNIST/raw"] if (source / "MNIST/raw").is_dir() else source.glob("*/raw")
+    for folders in ([source], [source / "raw"], sorted(nested)):
+        require(
+            len(folders) < 2, f"{source}: several data sets; name one of {list(map(str, folders))}"
+        )
+        for folder in filter(Path.is_dir, folders):
+            if any(found := [_matching(folder, pattern) for pattern in IDX_NAMES]):
+                for pattern, files in zip(IDX_NAMES, found):
+                    require(files, f"{folder}: the {pattern.partition('[')[0]} file is missing")
+                return [files[0] for files in found]
+    return []
+
+
+def _from_idx(files: list[Path]) -> list[Examples]:
+    return [_examples(read_idx(x), read_idx(y), x, y) for x, y in (files[:2], files[2:])]
 
 
 def _from_keras(file: Path) -> list[Examples]:
@@ -86,11 +99,6 @@ def _from_csv(file: Path) -> list[Examples]:
 
 
 def _from_folder(root: Path) -> list[Examples]:
-    nested = [root / "MNIST/raw"] if (root / "MNIST/raw").is_dir() else sorted(root.glob("*/raw"))
-    require(len(nested) < 2, f"{root}: several data sets; name one of {list(map(str, nested))}")
-    for folder in (root, root / "raw", *nested):
-        if folder.is_dir() and any(_matching(folder, pattern) for pattern in IDX_NAMES):
-            return _from_idx(folder)
     for pattern in (r".*\.npz", *CSV_NAMES, r".*\.(pkl|pickle)(\.gz)?"):
         if files := _matching(root, pattern):
             require(len(files) == 1, f"{root}: name one of {[file.name for file in files]}")
@@ -103,8 +111,6 @@ def _from_file(file: Path) -> list[Examples]:
     require(not name.endswith((".pkl", ".pickle", ".pt")), f"{file}: a pickle; none is opened")
     if name.endswith(".npz"):
         return _from_keras(file)
-    if name.endswith("ubyte"):
-        return _from_idx(file.parent)
     require(name.endswith((".csv", ".tsv")), f"{file}: expected a folder, IDX, .npz or .csv file")
     return _from_csv(file)
 
@@ -114,7 +120,10 @@ def load_mnist(path: str | os.PathLike[str] | None = None) -> Data:
     source = SAMPLE if path is None else Path(path).expanduser()
     try:
         require(source.exists(), f"{source}: no such file or folder")
-        train, test = _from_folder(source) if source.is_dir() else _from_file(source)
+        if files := idx_files(source):
+            train, test = _from_idx(files)
+        else:
+            train, test = _from_folder(source) if source.is_dir() else _from_file(source)
     except OSError as error:
         raise InputError(f"{source}: {error.strerror}") from None
     checksum = 0

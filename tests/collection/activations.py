@@ -256,7 +256,7 @@ def sigmoid_into_buffer_like_input():
         y[...] = sigmoid(x)
         return y, y
 
-    return op(forward, lambda g, y: g * y * (1 - y), like="sigmoid")
+    return op(forward, lambda g, y: g * y * (1 - y), like="sigmoid", shapes="integer(n,f)")
 
 
 @faulty("misused-option", "factor")

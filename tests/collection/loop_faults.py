@@ -64,7 +64,9 @@ def xor_updated_before_gradient_passes():
 @faulty("stale-weights")
 def mnist_updated_before_gradient_passes():
     """The same in three layers, where the network still learns well."""
-    return training(updating_too_early(0.3, cross_entropy), like="mnist-small")
+    return training(
+        updating_too_early(0.3, cross_entropy), like="mnist-small", options={"schedule": "constant"}
+    )
 
 
 @faulty("labels")

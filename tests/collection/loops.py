@@ -126,7 +126,7 @@ def mnist_one_column_at_a_time():
             params = {name: p - 0.3 / len(x) * grads[name] for name, p in params.items()}
             yield total / len(x), params
 
-    return training(train, like="mnist-small")
+    return training(train, like="mnist-small", options={"schedule": "constant"})
 
 
 @correct

@@ -189,7 +189,7 @@ def bce_unguarded():
     return op(forward, chain, like="binary_cross_entropy")
 
 
-@faulty("other", "wrong-function", "missing-term")
+@convention
 def bce_assumes_hard_targets():
     """Targets are thresholded, which is right only when they are 0 or 1."""
     return op(

@@ -1,6 +1,7 @@
 """The lenient rules. Within rounding of a kink or tie, the answer spans every valid subgradient.
 
-Its value moves to the middle of that span, so that what lies outside still fails.
+A centred bound moves the value to the middle of that span, so that what lies outside still fails.
+Otherwise torch's value stays, and the error is twice the jump.
 """
 
 import math
@@ -23,9 +24,15 @@ def _near(bound: Bound, distance: Tensor, error: Any) -> Tensor:
     return near
 
 
+def _spanning(bound: Bound, torchs: Tensor, middle: Tensor, error: Tensor) -> Tensor:
+    if bound.centred:
+        return bound.rounded(middle, error)
+    return bound.rounded(torchs, error.add_((torchs - middle).abs_(), alpha=3))
+
+
 def _span(bound: Bound, result: Tensor, near: Tensor, one: Tensor, other: Tensor) -> Tensor:
-    radius = torch.where(near, (one - other).abs() / 2, 0.0)
-    return bound.rounded(torch.where(near, (one + other) / 2, result), radius + bound.error(result))
+    radius = torch.where(near, (one - other).abs() / 2, 0.0).add_(bound.error(result))
+    return _spanning(bound, result, torch.where(near, (one + other) / 2, result), radius)
 
 
 @rule("elu_backward")
@@ -66,7 +73,7 @@ def piecewise(bound: Bound, op: Any, g: Tensor, x: Tensor, *args: Any) -> Tensor
 @lenient("sign", "sgn")
 def sign(bound: Bound, op: Any, x: Tensor) -> Tensor:
     near = _near(bound, x, bound.error(x))
-    return bound.track(op(x).masked_fill_(near, 0), near.double())
+    return _spanning(bound, op(x), op(x).masked_fill_(near, 0), near.double())
 
 
 @lenient("gt", "ge", "lt", "le", "eq", "ne")
@@ -144,4 +151,5 @@ def max_pool_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, *form: Any) -
     per_window, error = g.reshape(planes, 1, -1), bound.error(g).reshape(planes, 1, -1)
     middle = folded(torch.where(tied, 0.5, rivals.double()) * per_window)
     radius = folded(tied * (per_window.abs() * (0.5 + math.prod(kernel) * bound.eps) + error))
-    return bound.rounded(middle, radius + bound.error(accumulate(bound, op, g, x, *form)))
+    torchs = accumulate(bound, op, g, x, *form)
+    return _spanning(bound, torchs, middle, radius + bound.error(torchs))

@@ -234,8 +234,10 @@ def _terms_of_sum(name: str, result: Tensor, args: Any) -> int:
 def accumulate(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Sums of n terms with weights of 0 or more, added in any order."""
     result = op(*args, **kwargs)
-    if not is_real(result) or not is_real(args[0]):
-        return result
+    if not is_real(args[0]):  # a count of flags, some of which may be in doubt
+        doubt = bound.error(args[0])
+        counted = isinstance(doubt, Tensor) and name_of(op) == "sum"
+        return bound.track(result, op(doubt, *args[1:])) if counted else result
     growth = (_terms_of_sum(name_of(op), result, args) + ULPS) * bound.eps
     spread = _replaced(args, lambda x: torch.add(bound.error(x), x.abs(), alpha=growth))
     if "alpha" in kwargs:

@@ -59,12 +59,12 @@ class Bound(TorchDispatchMode):
     operators need no rules, and the buffer is freed with the tensor.
     """
 
-    def __init__(self, dtype: str, lenient: bool = False) -> None:
+    def __init__(self, dtype: str, lenient: bool = False, centred: bool = True) -> None:
         super().__init__()
         limits = np.finfo(dtype)
         self.eps, self.tiny = float(limits.eps), float(limits.tiny)
         self.rounding, self.underflow = ULPS * self.eps, ULPS * self.tiny
-        self.lenient = lenient
+        self.lenient, self.centred = lenient, centred
         self.counts_steps = False  # an optimiser may read its step counter as a number
         self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
         self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink

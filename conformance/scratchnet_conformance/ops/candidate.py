@@ -30,6 +30,7 @@ class Case:
     parameters: list[str]
     upstream: list[Array] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)  # options that the forward updates in place
+    integers: list[str] = field(default_factory=list)  # handed over as int64, not as floats
     classes: int = 0
     drop_rate: float | None = None
     view: str = ""  # "columns" or "strided": how the arrays lie in memory
@@ -89,6 +90,7 @@ class Candidate:
     def _give(self, case: Case, name: str, array: Array) -> Array:
         if case.classes and array.dtype.kind == "i":
             return self.layout.give_labels(array, case.classes, self.dtype)
+        array = array.astype(np.int64) if name in case.integers else array
         return _viewed(self.layout.give(array, case.role(name)), case.view)
 
     def _take(self, value: Any, name: str, stage: str, role: str, axes: int) -> Array:
@@ -156,10 +158,10 @@ class Candidate:
             return
         for name, second in again.items():
             first, bound = yours.get(name, second), answers[name].bound
-            if first.shape == bound.shape and first.tobytes() != second.tobytes():
-                if not agrees(second, Answer(first, 2 * bound, "backward")):
-                    text = f"a second backward gives another {name}"
-                    raise Breakage("leftover-state", text, "backward")
+            differs = first.shape == bound.shape and first.tobytes() != second.tobytes()
+            if differs and not agrees(second, Answer(first, 2 * bound, "backward")):
+                text = f"a second backward gives another {name}"
+                raise Breakage("leftover-state", text, "backward")
 
     def trial(self, case: Case, answers: Answers, lenient: Callable[[], Lenient | None]) -> Trial:
         trial = Trial(case, self.dtype)
@@ -175,7 +177,7 @@ class Candidate:
                 _check_mask(kept, case.drop_rate)
             except Breakage as breakage:
                 trial.breakage = trial.breakage or breakage
-        trial.note_dtypes(yours.values(), self.accepted)
+        trial.note_dtypes(() if case.integers else yours.values(), self.accepted)
         if trial.judge(yours, answers).wrong and case.drop_rate is None and (found := lenient()):
             wider, tied = found
             for name in tied:

@@ -81,6 +81,7 @@ def _case(problem: Problem, inputs: dict[str, Array], options: Any, accepted: Ac
         learns=[item.name for item in problem.inputs if item.learns],
         parameters=[item.name for item in problem.inputs if item.role == "parameter"] + updated,
         updated=updated,
+        integers=[item.name for item in problem.inputs if item.kind == "integer"],
     )
     if "one_hot_targets" in problem.row.conventions:
         case.classes = next(iter(inputs.values())).shape[-1]

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from scratchnet.errors import InputError
 
-from ..answers import Answer, agrees, shares
+from ..answers import agrees, shares
 from ..bound import NoRule
 from ..factors import ENOUGH, Sample, clipping_cause, factor_cause, single_precision_cause
 from ..report import Cause
@@ -20,6 +20,7 @@ from ..trial import Draw, Trial
 from ..verdict import ordinary
 from . import cases
 from .candidate import Candidate, Case
+from .chain import chain_slips
 from .fill import KINKS
 from .slips import Slip, Slips
 
@@ -54,7 +55,7 @@ def _suspects(case: Case, problem_axes: dict[str, int]) -> dict[tuple[str, str],
     for name, value in numbers.items():
         ratios = {name: value, f"1 - {name}": 1 - value}
         ratios[f"{name} / (1 - {name})"] = value / (1 - value) if value != 1 else 0.0
-        suspects |= {("misused-option", text): ratio for text, ratio in ratios.items()}
+        suspects |= {("option", text): ratio for text, ratio in ratios.items()}
     return suspects
 
 
@@ -134,6 +135,13 @@ class Inquiry:
             lambda t: bool(t.case.view) and self._passes(replace(t.case, view="")),
         )
 
+    def integers(self) -> Cause | None:
+        return self._cured(
+            "integer",
+            "results take the dtype of an integer input: the same numbers pass as floats",
+            lambda t: bool(t.case.integers) and self._passes(replace(t.case, integers=[])),
+        )
+
     def unreduced(self) -> Cause | None:
         def sums_to_it(trial: Trial) -> bool:
             yours, answer = trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
@@ -151,16 +159,12 @@ class Inquiry:
 
     def transposed_when_square(self) -> Cause | None:
         """With equal sizes a missing transpose runs, and shows what it computes."""
-        square = {key: 3 for key in self.trial.draw if key.startswith("size ")}
-        trials = self._reseeded([self.trial.draw | square | {"stretch": None}], FRESH)
-        if not (culprit := trials[0].culprit) or trials[0].breakage:
+        trials = self._reseeded([self.trial.draw | self._roomy(False)], FRESH // 2)
+        if not trials[0].culprit or trials[0].breakage:
             return None
-        inquiry = Inquiry(self.exam, trials[0], trials)
-        return (
-            inquiry._first_fit(inquiry.slips.transposes(trials[0].case), trials)
-            if culprit
-            else None
-        )
+        inquiry, case = Inquiry(self.exam, trials[0], trials), trials[0].case
+        slips = chain(inquiry.slips.transposes(case), chain_slips(inquiry.slips, case))
+        return inquiry._first_fit((s for s in slips if s.kind in ("transpose", "swapped")), trials)
 
     def known_slip(self) -> Cause | None:
         return self._first_fit(self.slips.specific(self.trial.case), self.fresh)
@@ -182,29 +186,34 @@ class Inquiry:
     def clipping(self) -> Cause | None:
         return clipping_cause(self.name, [sample for _, sample in self._seen(self.fresh)])
 
-    def missing_term(self) -> Cause | None:
-        largest = max(
-            self._wrong() or [self.trial], key=lambda t: min(t.case.upstream[0].shape or [1])
-        )
-        same_graph = self._reseeded([largest.draw | {"stretch": None}], FRESH // 2)
-        return self._first_fit(self.slips.missing_terms(same_graph[0].case), same_graph)
+    def chain_rule(self) -> Cause | None:
+        """Tried at one choice of sizes, so that torch's graph is the same each time."""
+        for choices in (self._roomy(True), self._roomy(False)):
+            trials = self._reseeded([self.trial.draw | choices], FRESH // 2)
+            if cause := self._first_fit(chain_slips(self.slips, trials[0].case), trials):
+                return cause
+        return None
+
+    def _roomy(self, distinct: bool) -> Draw:
+        """Sizes at which every term shows: unequal, or else equal and with default options."""
+        space = self.exam.space
+        sizes = [key for key in space if key.startswith("size ")]
+        wanted = {key: 3 + distinct * (index % 2) for index, key in enumerate(sizes)}
+        draw: Draw = {key: size for key, size in wanted.items() if size in space[key]}
+        defaults = {name: space[name][0] for name in self.exam.problem.varied if not distinct}
+        return draw | defaults | {"stretch": None}
 
     def repeated_indices(self) -> Cause | None:
-        items = [i for i in self.exam.problem.inputs if i.kind == "index"]
+        def one_share_of_several(trial: Trial) -> bool:
+            moment, g = trial.moments[0], trial.case.upstream[0]
+            yours, answer = moment.yours[self.name], moment.answers[self.name]
+            wrong = shares(yours, answer) > 1
+            summed = ~np.isin(answer.value[wrong], np.append(g, 0))
+            return bool(np.isin(yours[wrong], g).all() and summed.all())
 
-        def without_repeats(trial: Trial) -> bool:
-            indices = trial.case.inputs[items[0].name]
-            first = np.zeros(indices.size, bool)
-            first[np.unique(indices, return_index=True)[1]] = True
-            if first.all() or trial.case.upstream[0].shape[: indices.ndim] != indices.shape:
-                return False
-            # With no gradient arriving at any repeated index, dropping some changes nothing.
-            single = np.bincount(indices.ravel())[indices] == 1
-            upstream = (trial.case.upstream[0].T * single.T).T
-            return self._passes(replace(trial.case, upstream=[upstream]))
-
-        text = "an indexed += counts a repeated index once; np.add.at counts each"
-        return self._cured("repeated-indices", text, without_repeats) if items else None
+        text = "a place that is used twice gets one share of the gradient: use np.add.at or +="
+        cause = self._cured("repeated-indices", text, one_share_of_several)
+        return cause if self.slips.backward else None
 
     def kink(self) -> Cause | None:
         ties: list[bool] = []
@@ -276,17 +285,13 @@ class Inquiry:
         return None
 
     def cause(self) -> Cause | None:
-        moments = self.trial.moments
-        attempts = [self.memory_order, self.transposed_when_square, self.option]
-        if moments and _misshapen(moments[0].yours[self.name], moments[0].answers[self.name]):
-            attempts[1:1] = [self.known_slip, self.unreduced]
-        elif moments:
-            attempts[1:2] = [
-                *(self.known_slip, self.factor, self.repeated_indices, self.kink, self.overflow),
-                *(self.clipping, self.missing_term, self.precision),
-            ]
-        return next(filter(None, (attempt() for attempt in attempts)), None)
-
-
-def _misshapen(yours: Any, answer: Answer) -> bool:
-    return bool(yours.shape != answer.value.shape)
+        attempts = [self.memory_order, self.integers]
+        first = self.trial.moments[0] if self.trial.moments else None
+        if first is None:
+            attempts += [self.transposed_when_square]
+        elif first.yours[self.name].shape != first.answers[self.name].value.shape:
+            attempts += [self.unreduced, self.known_slip, self.transposed_when_square]
+        else:
+            attempts += [self.known_slip, self.factor, self.repeated_indices, self.kink]
+            attempts += [self.overflow, self.clipping, self.chain_rule, self.precision]
+        return next(filter(None, (attempt() for attempt in [*attempts, self.option])), None)

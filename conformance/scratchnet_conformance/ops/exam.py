@@ -96,7 +96,10 @@ class Exam(Examination):
             if isinstance(yours, float) and isinstance(torchs, float) and yours != torchs:
                 notes.append(f"your default {name} is {yours}, and torch's is {torchs}.")
         if problem.name and not self.example and self._truncates_integers():
-            notes.append("given an array of integers, your code truncates its results.")
+            notes.append(
+                "given an array of integers, your code truncates its results. If it can meet "
+                "them, check it with a signature such as shapes='integer(n,f)'."
+            )
         return notes
 
     def _truncates_integers(self) -> bool:
@@ -105,13 +108,7 @@ class Exam(Examination):
         case, first = self.case(draw), self.problem.inputs[0]
         if first.kind != "real" or self.in_force:
             return False
-        answers = self.oracle.answers(case)
-        whole = replace(
-            case, inputs=case.inputs | {first.name: case.inputs[first.name].astype(int)}
-        )
-        trial = self.candidate.trial(
-            replace(whole, classes=0), answers, lambda: self.oracle.lenient(case)
-        )
+        trial = self.judge(replace(case, integers=[first.name]), draw)
         return bool(trial.moments) and not trial.breakage
 
     def _answered(self, case: Case) -> dict[str, Any]:

@@ -94,6 +94,8 @@ def in_domain(rng: Generator, values: Array, kind: str, regime: str) -> Array:
     match kind:
         case "positive":
             return np.where(values == 0, 1.0, np.abs(values))
+        case "integer":
+            return np.round(values)
         case "nonzero":
             return np.where(values == 0, 1.0, values)
         case "probability":

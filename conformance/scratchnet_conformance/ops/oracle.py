@@ -35,8 +35,8 @@ class Oracle:
     outputs: int | None
     dtype: str
     device: torch.device
-    # Sees the outputs before the backward pass; a diagnosis cuts the graph with it.
-    meddle: Callable[[list[Tensor]], None] | None = None
+    # Sees outputs and inputs before the backward pass; a diagnosis plants a slip with it.
+    meddle: Callable[[list[Tensor], dict[str, Tensor]], None] | None = None
 
     def _upstream(self, case: Case, outputs: list[Tensor]) -> None:
         shapes = [tuple(output.shape) for output in outputs]
@@ -61,7 +61,7 @@ class Oracle:
             require(outputs, "it returned no floating-point tensor")
             self._upstream(case, outputs)
             if self.meddle:
-                self.meddle(outputs)
+                self.meddle(outputs, inputs)
             upstream = [to_torch(g, self.device, dtype) for g in case.upstream]
             live = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
             require(live, "its output has no gradient")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from scratchnet.errors import require, require_known
 
-KINDS = ("real", "positive", "probability", "constant", "index")
+KINDS = ("real", "positive", "probability", "integer", "constant", "index")
 _ITEM = r"(\w*)(?:\[(\w+)\])?\(([\w,]*)\)"
 
 

@@ -1,15 +1,14 @@
 """Known slips, each a prediction of what a tensor would be if the code had made it."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import combinations, permutations
+from functools import partial
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..answers import Answer
 from ..bound import Bound
@@ -20,7 +19,7 @@ from .problem import Problem
 from .table import OPS, RUNNING, Twin
 
 CLIP_LIMITS = (1, 5, 10, 15, 20, 30, 50, 100, 500)
-MAX_CUTS = 150
+RATES = (1.0, 0.5, 0.1, 0.05, 0.01, 0.001)
 
 
 class Slip(NamedTuple):
@@ -29,7 +28,7 @@ class Slip(NamedTuple):
     predict: Callable[[Case], Answer]
 
 
-def _normalised(axis: int, root: Callable[[Tensor, float], Tensor], correction: int = 0) -> Twin:
+def normalised(axis: int, root: Callable[[Tensor, float], Tensor], correction: int = 0) -> Twin:
     def twin(x: Tensor, weight: Any = 1.0, bias: Any = 0.0, eps: float = 1e-5, **_: Any) -> Any:
         centred = x - x.mean(axis, keepdim=True)
         variance = centred.square().sum(axis, keepdim=True) / (x.shape[axis] - correction)
@@ -38,28 +37,11 @@ def _normalised(axis: int, root: Callable[[Tensor, float], Tensor], correction: 
     return twin
 
 
-def _inside(variance: Tensor, eps: float) -> Tensor:
+def eps_inside(variance: Tensor, eps: float) -> Tensor:
     return (variance + eps).sqrt()
 
 
-def _softmax(x: Tensor, dim: int = -1) -> Tensor:
-    return (exp := x.exp()) / exp.sum(dim, keepdim=True)
-
-
 NORM_AXES = {"layer_norm": -1, "batch_norm": 0}
-# The fused ops step by step, so that a path through them can be left out.
-UNFUSED: dict[str, Twin] = {
-    "silu": lambda x: x * x.sigmoid(),
-    "softmax": _softmax,
-    "log_softmax": lambda x, dim=-1: x - x.logsumexp(dim, keepdim=True),
-    "gelu": lambda x, **_: x * (1 + (x / math.sqrt(2)).erf()) / 2,
-    "cross_entropy": lambda x, t, **o: F.nll_loss(x - x.logsumexp(-1, keepdim=True), t, **o),
-    "binary_cross_entropy": lambda p, t, **_: -(t * p.log() + (1 - t) * (1 - p).log()).mean(),
-    "scaled_dot_product_attention": lambda q, k, v, **_: (
-        _softmax(q @ k.mT / math.sqrt(q.shape[-1])) @ v
-    ),
-    **{name: _normalised(axis, _inside) for name, axis in NORM_AXES.items()},
-}
 # Each derivative as a function of the output, which is how it is usually written.
 FROM_OUTPUT: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": lambda y: y * (1 - y),
@@ -71,29 +53,6 @@ ALONG_AXIS: dict[str, Callable[[Tensor, Tensor, Any], Tensor]] = {
 }
 
 
-def _edges(outputs: list[Tensor]) -> list[tuple[Any, int]]:
-    nodes, edges = [y.grad_fn for y in outputs if y.grad_fn], []
-    for node in nodes:
-        for index, (child, _) in enumerate(node.next_functions):
-            if child is not None:
-                edges.append((node, index))
-                nodes += [child] if child not in nodes else []
-    return edges
-
-
-def _cutting(cut: tuple[int, ...]) -> Callable[[list[Tensor]], None]:
-    def meddle(outputs: list[Tensor]) -> None:
-        edges = _edges(outputs)
-        for node, index in (edges[number] for number in cut):
-            node.register_hook(
-                lambda grads, _, at=index: tuple(
-                    torch.zeros_like(g) if i == at else g for i, g in enumerate(grads)
-                )
-            )
-
-    return meddle
-
-
 class Slips:
     """The slips that could account for one wrong tensor, the most specific first."""
 
@@ -101,22 +60,24 @@ class Slips:
         self.problem, self.oracle, self.name = problem, oracle, name
         self.backward = name.startswith("grad ")
 
-    def _ask(self, case: Case, name: str | None = None, **changes: Any) -> Answer:
+    def ask(self, case: Case, name: str | None = None, **changes: Any) -> Answer:
         if not self.backward:
             case = replace(case, upstream=[])  # the output's shape may be another
         return replace(self.oracle, **changes).answers(case)[name or self.name]
 
     def _twin(self, twin: Twin) -> Callable[[Case], Answer]:
-        return lambda case: self._ask(case, twin=twin)
+        return lambda case: self.ask(case, twin=twin)
 
-    def _input(self, name: str, change: Callable[[Any], Any]) -> Callable[[Case], Answer]:
-        return lambda c: self._ask(replace(c, inputs=c.inputs | {name: change(c.inputs[name])}))
+    def with_input(self, name: str, change: Callable[[Any], Any]) -> Callable[[Case], Answer]:
+        return lambda c: self.ask(replace(c, inputs=c.inputs | {name: change(c.inputs[name])}))
 
     def _upstream(self, change: Callable[[Any], Any]) -> Callable[[Case], Answer]:
-        return lambda c: self._ask(replace(c, upstream=[np.asarray(change(g)) for g in c.upstream]))
+        return lambda c: self.ask(replace(c, upstream=[np.asarray(change(g)) for g in c.upstream]))
 
     def _option(self, name: str, change: Callable[[Any], Any]) -> Callable[[Case], Answer]:
-        return lambda c: self._ask(replace(c, options=c.options | {name: change(c.options[name])}))
+        return lambda c: self.ask(
+            replace(c, options=c.options | {name: change(c.options.get(name))})
+        )
 
     def _formula(self, formula: Callable[..., Tensor]) -> Callable[[Case], Answer]:
         """`formula(g, x, y, options)`, for an op of one input."""
@@ -130,22 +91,12 @@ class Slips:
 
         return predict
 
-    def _diagonal(self, axis: int) -> Callable[[Case], Answer]:
-        def predict(case: Case) -> Answer:
-            parts = []
-            for place in range(case.upstream[0].shape[axis]):
-                masked = [g * (np.indices(g.shape)[axis] == place) for g in case.upstream]
-                parts.append(self._ask(replace(case, upstream=masked)))
-            value, bound = (
-                np.stack([getattr(a, part).take(i, axis) for i, a in enumerate(parts)], axis)
-                for part in ("value", "bound")
-            )
-            return Answer(value, bound, "backward")
-
-        return predict
-
     def _reshaped(self, change: Callable[[Any], Any]) -> Callable[[Case], Answer]:
-        return lambda c: Answer(change((a := self._ask(c)).value), change(a.bound), a.stage)
+        return lambda c: Answer(change((a := self.ask(c)).value), change(a.bound), a.stage)
+
+    def _after_update(self, rate: float, case: Case) -> Answer:
+        weight = case.inputs["weight"] - rate * self.ask(case, "grad weight").value
+        return self.with_input("weight", lambda _: weight)(case)
 
     def transposes(self, case: Case) -> Iterator[Slip]:
         def flip(array: Any) -> Any:
@@ -154,18 +105,22 @@ class Slips:
         yield Slip("transpose", f"{self.name} is transposed", self._reshaped(flip))
         for name in case.learns:
             text = f"a transpose of {name} is left out, or is one too many"
-            yield Slip("transpose", text, self._input(name, flip))
+            yield Slip("transpose", text, self.with_input(name, flip))
         if self.backward:
             yield Slip("transpose", "the upstream gradient is transposed", self._upstream(flip))
             for other in (f"grad {name}" for name in case.learns):
                 text = f"the gradients come back in another order: this is {other}"
-                yield Slip("swapped", text, lambda c, other=other: self._ask(c, other))  # type: ignore[misc]
+                yield Slip("swapped", text, lambda c, other=other: self.ask(c, other))  # type: ignore[misc]
         if self.problem.name == "conv2d":
-            flipped = self._input("weight", lambda weight: weight[..., ::-1, ::-1])
+            flipped = self.with_input("weight", lambda weight: weight[..., ::-1, ::-1])
             yield Slip("transpose", f"the kernel is flipped for {self.name}", flipped)
 
     def _of_options(self) -> Iterator[Slip]:
-        for name in self.problem.varied:
+        for name, values in self.problem.row.options.items() if self.backward else ():
+            for value in values[1:] if name not in self.problem.passed else ():
+                text = f"the backward is that for {name}={value!r}, and the forward is not"
+                yield Slip("wrong-function", text, self._option(name, lambda _, v=value: v))  # type: ignore[misc]
+        for name in [*self.problem.varied, *self.problem.pinned]:
             if name in RUNNING:
                 continue
             default = self.problem.row.options.get(name, [None])[0]
@@ -191,8 +146,8 @@ class Slips:
         if self.backward:
 
             def at_output(case: Case) -> Answer:
-                y = self._ask(case, "output").value.astype(self.oracle.dtype)
-                return self._ask(replace(case, inputs={x: y}))
+                y = self.ask(case, "output").value.astype(self.oracle.dtype)
+                return self.ask(replace(case, inputs={x: y}))
 
             text = "a derivative written in terms of the input is given the output"
             yield Slip("wrong-argument", text, at_output)
@@ -221,17 +176,13 @@ class Slips:
 
         if self.name in RUNNING:
             frozen = self._option("momentum", lambda _: 0.0)
-
-            def untouched(case: Case) -> Answer:
-                return frozen(replace(case, options=case.options | {"momentum": 0.0}))
-
-            yield Slip("running-statistics", f"{self.name} is never updated", untouched)
+            yield Slip("running-statistics", f"{self.name} is never updated", frozen)
         for kind, text, formula in (
-            ("eps", "eps is outside the root", _normalised(axis, lambda v, eps: v.sqrt() + eps)),
-            ("eps", "eps is missing", _normalised(axis, lambda v, eps: v.sqrt())),
-            ("size-factor", "the variance divides by n - 1", _normalised(axis, _inside, 1)),
-            ("wrong-function", "the root is missing", _normalised(axis, lambda v, eps: v + eps)),
-            ("wrong-axis", "it normalises along the other axis", _normalised(-1 - axis, _inside)),
+            ("eps", "eps is outside the root", normalised(axis, lambda v, eps: v.sqrt() + eps)),
+            ("eps", "eps is missing", normalised(axis, lambda v, eps: v.sqrt())),
+            ("size-factor", "the variance divides by n - 1", normalised(axis, eps_inside, 1)),
+            ("wrong-function", "the root is missing", normalised(axis, lambda v, eps: v + eps)),
+            ("wrong-axis", "it normalises along the other axis", normalised(-1 - axis, eps_inside)),
         ):
             yield Slip(kind, text, in_training(formula))
 
@@ -244,7 +195,7 @@ class Slips:
 
                 def predict(case: Case, twin: Twin = twin, known: Any = other.options) -> Answer:
                     options = {k: v for k, v in case.options.items() if k in known}
-                    return self._ask(replace(case, options=options), twin=twin)
+                    return self.ask(replace(case, options=options), twin=twin)
 
                 yield Slip("wrong-function", f"{self.name} is that of {name}", predict)
 
@@ -258,7 +209,7 @@ class Slips:
             text = "the backward hands the upstream gradient on unchanged"
             yield Slip(kind, text, self._formula(lambda g, x, y, _: g.clone()))
         if op == "dropout":
-            yield Slip("mask", f"the mask is not applied to {self.name}", self._ask)
+            yield Slip("mask", f"the mask is not applied to {self.name}", self.ask)
             return
         yield from self._of_options()
         yield from self.transposes(case)
@@ -271,9 +222,12 @@ class Slips:
         if op == "cross_entropy":
             twice = self._twin(lambda x, *rest, **o: twin(x.softmax(-1), *rest, **o))
             yield Slip("wrong-function", "the softmax is applied twice", twice)
+        if op == "linear" and self.name == "grad x":
+            text = "the weights are updated before the gradient passes through them"
+            yield from (Slip("stale-weights", text, partial(self._after_update, r)) for r in RATES)
         if "target" in case.inputs:
             crossed = self._twin(
-                lambda x, t, **o: twin(*torch.broadcast_tensors(x, t.squeeze(-1)), **o)
+                lambda x, t, **o: twin(*torch.broadcast_tensors(x.reshape(-1, 1), t.flatten()), **o)
             )
             yield Slip("shape", "a prediction (n, 1) is broadcast against a target (n,)", crossed)
         if op:
@@ -283,41 +237,12 @@ class Slips:
             def clip(array: Any, limit: int = limit) -> Any:
                 return array.clip(-limit, limit)
 
-            yield Slip("clipping", f"{first} is clipped at ±{limit}", self._input(first, clip))
+            yield Slip("clipping", f"{first} is clipped at ±{limit}", self.with_input(first, clip))
             text = f"the upstream gradient is clipped at ±{limit}"
             yield Slip("clipping", text, self._upstream(clip))
         for one, other in permutations(case.inputs, 2) if len(case.inputs) < 4 else ():
 
             def exchanged(c: Case, one: str = one, other: str = other) -> Answer:
-                return self._ask(replace(c, inputs=c.inputs | {one: c.inputs[other]}))
+                return self.ask(replace(c, inputs=c.inputs | {one: c.inputs[other]}))
 
             yield Slip("wrong-argument", f"{other} is used where {one} belongs", exchanged)
-
-    def missing_terms(self, case: Case) -> Iterator[Slip]:
-        if not self.backward:
-            for name in case.learns[1:]:
-                yield Slip("missing-term", f"{name} is left out", self._input(name, np.zeros_like))
-                yield Slip("missing-term", f"{name} is left out", self._input(name, np.ones_like))
-            return
-        for axis in range(case.upstream[0].ndim):
-            text = (
-                f"only the diagonal of the Jacobian: what each place along axis {axis} "
-                "does to the others is left out"
-            )
-            yield Slip("missing-term", text, self._diagonal(axis))
-        twin = UNFUSED.get(self.problem.name, self.oracle.twin)
-        names: list[str] = []
-
-        def look(outputs: list[Tensor]) -> None:
-            names.extend(node.name().partition("Backward")[0] for node, _ in _edges(outputs))
-
-        self._ask(case, twin=twin, meddle=look)
-        cuts = [cut for size in (1, 2) for cut in combinations(range(len(names)), size)]
-        for cut in cuts[:MAX_CUTS]:
-            steps = " and ".join(names[number].lower() for number in cut)
-            text = f"a missing term: a path of the chain rule, through {steps}, is left out"
-
-            def predict(c: Case, cut: tuple[int, ...] = cut) -> Answer:
-                return self._ask(c, twin=twin, meddle=_cutting(cut))
-
-            yield Slip("missing-term", text, predict)

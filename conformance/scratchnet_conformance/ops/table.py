@@ -69,8 +69,14 @@ def _classes(twin: Twin, first: str, *conventions: str, **options: Sequence[Any]
         twin,
         (_data(first, "nc"), _given("target", "n", "index", "c")),
         {**REDUCTION, "ignore_index": (-100, 0, 1), **options},
-        ("sum", "unreduced", "mean_over_classes", "one_hot_targets", "examples_as_columns")
-        + conventions,
+        (
+            "sum",
+            "unreduced",
+            "mean_over_classes",
+            "one_hot_targets",
+            "examples_as_columns",
+            *conventions,
+        ),
         extras=(_given("weight", "c", "weights"),),
     )
 
@@ -204,8 +210,13 @@ OPS = {
         _batch_norm,
         (_data("x", "nf"), *AFFINE),
         {"training": (True, False), "momentum": (0.1, 0.01, 0.7), "eps": NORM_EPS},
-        (*NORM_CONVENTIONS, "channels_last", "biased_running_variance")
-        + ("momentum_complement", "momentum"),
+        (
+            *NORM_CONVENTIONS,
+            "channels_last",
+            "biased_running_variance",
+            "momentum_complement",
+            "momentum",
+        ),
         optional=2,
         extras=(_given("running_mean", "f"), _given("running_var", "f", "weights")),
         settle=_settle_batch_norm,
@@ -228,8 +239,15 @@ OPS = {
         F.conv2d,
         (_data("x", "nchw"), _parameter("weight", "oipq"), _parameter("bias", "o")),
         {"stride": (1, 2, 3), "padding": (0, 1, 2), "dilation": (1, 2), "groups": (1, 2)},
-        ("channels_last", "weights_hwio", "weights_ohwi", "bias_row", "bias_column")
-        + ("flipped_kernel", "square_kernel"),
+        (
+            "channels_last",
+            "weights_hwio",
+            "weights_ohwi",
+            "bias_row",
+            "bias_column",
+            "flipped_kernel",
+            "square_kernel",
+        ),
         optional=1,
         settle=_settle_convolution,
         long=(9, 18),

@@ -65,8 +65,9 @@ def from_probabilities(name: str, accepted: Accepted) -> Twin:
     def loss(x: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
         if binary:
             p = x if takes_p else x.sigmoid()
-            losses = -target * _guarded(p, accepted).log()
-            losses = losses - (1 - target) * _guarded(1 - p, accepted).log()
+            q = _guarded(p, accepted)
+            not_q = 1 - q if "clip" in accepted else _guarded(1 - p, accepted)
+            losses = -target * q.log() - (1 - target) * not_q.log()
         else:
             p = x if takes_p else x.softmax(-1)
             losses = F.nll_loss(_guarded(p, accepted).log(), target, reduction="none")

@@ -11,7 +11,7 @@ from scratchnet.ops import Array
 from ..answers import Answers
 from ..conventions import Accepted
 from ..request import Request
-from ..trial import Breakage, Trial, call, describe, snapshot
+from ..trial import Breakage, Draw, Trial, call, describe, snapshot
 
 
 @dataclass
@@ -49,9 +49,9 @@ def _stepped(step: Any, case: Case, index: int, held: list[Array], dtype: str) -
 
 
 def follow(
-    request: Request, accepted: Accepted, case: Case, reference: Reference, stop: int | None = None
+    request: Request, accepted: Accepted, case: Case, reference: Reference, draw: Draw
 ) -> Trial:
-    trial = Trial(case, request.dtype)
+    trial = Trial(case, request.dtype, draw)
     held, before = [array.copy() for array in case.params], case.params
     try:
         hyper = {name: case.hyper[name] for name in case.passed}
@@ -59,7 +59,7 @@ def follow(
         if not callable(step):
             text = f"your make returned {describe(step)}; expected a function step(grads)"
             raise Breakage("contract", text, "update")
-        for index in range(len(case.grads))[:stop]:
+        for index in range(len(case.grads)):
             after = _stepped(step, case, index, held, request.dtype)
             trial.note_dtypes(after, accepted)
             moves = [new.astype(np.float64) - old for new, old in zip(after, before)]

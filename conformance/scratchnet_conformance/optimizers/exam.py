@@ -110,14 +110,18 @@ class Exam(Examination):
             alone = [
                 {k: v for k, v in busy.items() if k in (name, needs.get(name))} for name in busy
             ]
-            fixed = {"steps": 5, "shapes": SHAPES[3], "changing rate": True, "start": 1.0}
+            fixed = {"steps": 5, "shapes": SHAPES[4], "changing rate": True, "start": 1.0}
             draws = sweep(self.space, len(alone) + 1, (self.request.seed, 1), regime="ordinary")
             for draw, chosen in zip(draws, [busy, *alone]):
                 regime = "fading gradients" if "amsgrad" in chosen else "ordinary"
                 yield draw | fixed | plain | chosen | {"regime": regime}
         yield from super().swept()
         if not self.example:
-            steps = {"steps": self.request.profile.long_run, "lr": self.defaults["lr"]}
+            steps = {
+                "steps": self.request.profile.long_run,
+                "lr": self.defaults["lr"],
+                "shapes": SHAPES[3],
+            }
             yield next(sweep(self.space, 1, (self.request.seed, 3))) | fixed | busy | steps
 
     def _hyper(self, chosen: dict[str, Any]) -> dict[str, Any]:
@@ -197,8 +201,7 @@ class Exam(Examination):
 
     def trial(self, draw: Draw) -> Trial:
         case = self.case(draw)
-        trial = follow(self.request, self.accepted, case, self.reference(case), draw.get("stop"))
-        trial.draw = draw
+        trial = follow(self.request, self.accepted, case, self.reference(case), draw)
         return trial
 
     def conventions(self, trial: Trial) -> list[str]:
@@ -223,8 +226,8 @@ class Exam(Examination):
         if sum(trial.failed for trial in fresh) < ENOUGH:
             return None
         for switch, kind, text in slips_of(self.family):
-            slipped = self.under(self.accepted | {switch: None})
-            if not any(slipped.trial(draw).failed for draw in draws):
+            slipped = self.under(self.accepted | switch)
+            if not any(slipped.trial(draw | {"hasty": True}).failed for draw in draws):
                 return Cause(kind, text, len(draws))
         name = found.culprit or ""
         samples = [
@@ -293,7 +296,5 @@ class Exam(Examination):
 
 
 def _suspects(case: Case) -> dict[tuple[str, str], float]:
-    lr = (
-        {} if case.rates or "lr" not in case.hyper else {("misused-option", "lr"): case.hyper["lr"]}
-    )
+    lr = {} if case.rates or "lr" not in case.hyper else {("option", "lr"): case.hyper["lr"]}
     return lr | {("size-factor", "the number of tensors"): len(case.params)}

@@ -3,9 +3,9 @@
 These run only when a switch is on. Otherwise the real torch.optim step is the reference.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +20,11 @@ class Update:
     step: int  # from 1
     place: int  # of this tensor, from 0
     tensors: int
-    on: Collection[str]
+    on: Mapping[str, Any]  # the switches; an epoch's length is the value of those about epochs
 
     def old(self, name: str, start: float = 0.0) -> Tensor:
-        fresh = name not in self.state or "state reset" in self.on
+        every = self.on.get("state reset")
+        fresh = name not in self.state or (every and (self.step - 1) % every == 0)
         return torch.full_like(self.p, start) if fresh else self.state[name]
 
     def average(self, name: str, value: Tensor, keep: float) -> Tensor:
@@ -50,7 +51,7 @@ def _sgd(u: Update) -> Tensor:
             1 - momentum if "momentum_average" in u.on else 1 - u.hyper["dampening"] * (not first)
         )
         if "momentum on the gradient" in u.on:
-            momentum, share = 1.0, momentum
+            momentum, share = 1.0, 1.0 if first and u.on["momentum on the gradient"] else momentum
         elif "coefficients exchanged" in u.on:
             momentum, share = 1 - momentum, momentum
         before = u.old("velocity")
@@ -68,6 +69,7 @@ def _adam(u: Update) -> Tensor:
     counts = {
         "step per tensor": (u.step - 1) * u.tensors + u.place + 1,
         "step stuck": 1,
+        "step per epoch": (u.step - 1) // u.on.get("step per epoch", 1) + 1,
         "step ahead": u.step + 1,
     }
     step = next((count for slip, count in counts.items() if slip in u.on), u.step)
@@ -125,28 +127,46 @@ CONVENTIONS = {
     "eps_before_correction": ADAMS,
     "no_bias_correction": ADAMS,
 }
-# By switch: the kind of cause, its wording, and the optimisers that can make it.
-SLIPS: dict[str, tuple[str, str, Collection[str]]] = {
-    "decay moved": ("decay", "weight decay is in the wrong place: Adam's for AdamW's, or the reverse", RULES),
-    "decay negated": ("decay", "weight decay has the wrong sign", RULES),
-    "decay without rate": ("decay", "weight decay is not multiplied by the rate", RULES),
-    "decay last": ("decay", "weight decay is applied after the update, not before", RULES),
-    "state reset": ("momentum", "the optimiser's running state is reset at each step", RULES),
-    "state shared": ("leftover-state", "tensors share one running state", RULES),
-    "momentum on the gradient": ("momentum", "momentum multiplies the gradient, not the velocity", ("SGD",)),
-    "stale velocity": ("momentum", "the step uses the velocity from before this gradient", ("SGD",)),
-    "coefficients exchanged": ("momentum", "an average's two coefficients are exchanged", RULES),
-    "average without its share": ("missing-term", "an average lacks its factor 1 - β", AVERAGING),
-    "root missing": ("wrong-function", "the square root is missing", (*ADAMS, "RMSprop", "Adagrad")),
-    "betas swapped": ("misused-option", "beta1 and beta2 are swapped", ADAMS),
-    "step per tensor": ("step-count", "the step count goes up once per tensor, not per step", ADAMS),
-    "step stuck": ("step-count", "the step count does not go up with each step", ADAMS),
-    "step ahead": ("step-count", "the step count is one ahead", (*ADAMS, "Adagrad")),
-    "mean uncorrected": ("missing-term", "the first moment's bias correction is missing", ADAMS),
-    "square uncorrected": ("missing-term", "the second moment's bias correction is missing", ADAMS),
-    "corrections stored": ("momentum", "the corrected moments are stored as the state", ADAMS),
-    "eps outside": ("eps", "eps is outside the square roots", ("Adadelta",)),
-}  # fmt: skip
+
+
+class Slip(NamedTuple):
+    switch: str
+    kind: str
+    text: str
+    families: Collection[str] = tuple(RULES)
+    values: Sequence[int] = (1,)
+
+
+EPOCHS = range(2, 17)
+ROOTED = (*ADAMS, "RMSprop", "Adagrad")
+MOMENTUM, SQUARES = ("SGD", *ADAMS), ("RMSprop", "Adagrad", "Adadelta")
+SLIPS = (
+    Slip("decay moved", "decay", "weight decay is AdamW's where Adam's belongs, or the reverse"),
+    Slip("decay negated", "decay", "weight decay has the wrong sign"),
+    Slip("decay without rate", "decay", "weight decay is not multiplied by the rate"),
+    Slip("decay last", "decay", "weight decay is applied after the update, not before"),
+    Slip("state reset", "momentum", "the momentum is reset at each step", MOMENTUM),
+    Slip("state reset", "missing-term", "earlier gradients are forgotten at each step", SQUARES),
+    Slip("state shared", "leftover-state", "tensors share one running state"),
+    Slip(
+        "momentum on the gradient", "momentum", "μ multiplies g, not the velocity", ["SGD"], (0, 1)
+    ),
+    Slip("stale velocity", "momentum", "the step uses the velocity from before g", ["SGD"]),
+    Slip("coefficients exchanged", "momentum", "β and 1 - β are exchanged", MOMENTUM),
+    Slip("coefficients exchanged", "misused-option", "β and 1 - β are exchanged", SQUARES),
+    Slip("average without its share", "missing-term", "an average lacks its 1 - β", AVERAGING),
+    Slip("root missing", "wrong-function", "the square root is missing", ROOTED),
+    Slip("betas swapped", "misused-option", "beta1 and beta2 are swapped", ADAMS),
+    Slip("step per tensor", "step-count", "the step count goes up once per tensor", ADAMS),
+    Slip("step stuck", "step-count", "the step count does not go up with each step", ADAMS),
+    Slip("step ahead", "step-count", "the step count is one ahead", (*ADAMS, "Adagrad")),
+    Slip("mean uncorrected", "missing-term", "the mean's bias correction is missing", ADAMS),
+    Slip("square uncorrected", "missing-term", "the square's bias correction is missing", ADAMS),
+    Slip("corrections stored", "momentum", "the corrected moments are kept as the state", ADAMS),
+    Slip("eps outside", "eps", "eps is outside the square roots", ["Adadelta"]),
+    Slip("step per epoch", "step-count", "the step count goes up once in {} steps", ADAMS, EPOCHS),
+    Slip("state reset", "momentum", "the momentum is reset every {} steps", MOMENTUM, EPOCHS),
+)
 
 
 def updated(family: str, u: Update) -> Tensor:

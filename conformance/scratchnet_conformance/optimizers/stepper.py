@@ -38,21 +38,21 @@ def conventions_of(family: str) -> list[str]:
     return [name for name, families in formulas.CONVENTIONS.items() if family in families]
 
 
-def slips_of(family: str) -> Iterator[tuple[str, str, str]]:
+def slips_of(family: str) -> Iterator[tuple[Accepted, str, str]]:
     """Each slip's switch, kind and wording."""
     for name, (_, kind) in NEUTRAL.items():
-        yield f"without {name}", kind, f"{name} is never applied"
-    yield FIXED_RATE, "ignored-option", "the rate stays at its first value"
-    for switch, (kind, text, families) in formulas.SLIPS.items():
-        if family in families:
-            yield switch, kind, text
+        yield {f"without {name}": None}, kind, f"{name} is never applied"
+    yield {FIXED_RATE: None}, "ignored-option", "the rate stays at its first value"
+    for slip in formulas.SLIPS:
+        for value in slip.values if family in slip.families else ():
+            yield {slip.switch: value}, slip.kind, slip.text.format(value)
 
 
 class Stepper:
     def __init__(self, optimizer: Optimizer, accepted: Accepted, bound: Bound | None) -> None:
         self.optimizer, self.bound, self.family = optimizer, bound, family_of(optimizer)
-        switches = {*conventions_of(self.family), *formulas.SLIPS}
-        self.on = accepted.keys() & switches if self.family else set()
+        switches = {*conventions_of(self.family), *(slip.switch for slip in formulas.SLIPS)}
+        self.on = {k: v for k, v in accepted.items() if k in switches and self.family}
         self.states: dict[Any, dict[str, Any]] = defaultdict(dict)
         self.steps = 0
         for group in optimizer.param_groups:

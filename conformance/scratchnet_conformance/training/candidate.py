@@ -13,7 +13,7 @@ from ..answers import Answers, Results
 from ..conventions import Accepted
 from ..layout import Layout
 from ..request import Request
-from ..trial import Breakage, Trial, call, describe, snapshot
+from ..trial import Breakage, Draw, Trial, call, describe, snapshot
 
 YIELDS = "(loss, params) or (loss, params, grads)"
 
@@ -95,7 +95,7 @@ class Loop:
         before = case.params
         for index, batch in enumerate(case.batches):
             if (yielded := call("train", "forward", next, loop, done)) is done:
-                text = f"your train ended after {index} steps; expected one for each of {len(batches)} batches"
+                text = f"your train ended after {index} steps; expected {len(batches)}, one a batch"
                 short = len(batch[0]) < len(case.batches[0][0]) or index == len(batches) - 1
                 raise Breakage("dropped-batch" if short else "contract", text, "forward")
             for lent, ours in zip(batches[index], self._batch(*batch)):
@@ -107,8 +107,8 @@ class Loop:
             text = f"your train yielded more steps than its {len(batches)} batches"
             raise Breakage("contract", text, "forward")
 
-    def follow(self, reference: Reference, stop: int | None = None) -> Trial:
-        trial = Trial(self.case, self.request.dtype)
+    def follow(self, reference: Reference, draw: Draw) -> Trial:
+        trial = Trial(self.case, self.request.dtype, draw)
         try:
             for step in self.steps():
                 trial.note_dtypes(
@@ -118,7 +118,7 @@ class Loop:
                     trial.notes.append("a run diverged on both sides, and was followed until then.")
                     break
                 trial.judge(*pair, step.index + 1)
-                if trial.seen_enough or trial.steps == stop:
+                if trial.seen_enough:
                     break
         except Breakage as breakage:
             trial.breakage = breakage

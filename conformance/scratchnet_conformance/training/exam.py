@@ -1,6 +1,6 @@
 """The examination of one training loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,10 @@ from .side import SCALES, Side, guardable
 
 LAYOUTS = ("weights_in_out", "bias_row", "bias_column", "examples_as_columns")
 RECORDED_STEPS = 3
-Cure = Callable[[list[Batch]], list[Batch]]
+# Causes that are shown by changing the batches until the failure goes away.
+INTEGERS = "integer", "integer arrays are truncated: the same numbers pass as floats"
+SHORT = "dropped-batch", "short batches are skipped or mishandled: full ones pass"
+LABELS = "labels", "inputs meet the wrong labels: with one label per batch all is right"
 
 
 def _one_label(batches: list[Batch]) -> list[Batch]:
@@ -43,7 +46,7 @@ class Exam(Examination):
         super().__post_init__()
         kind = MilestoneProblem if isinstance(self.request.like, str) else ModuleProblem
         self.problem: MilestoneProblem | ModuleProblem = kind(self.request)
-        self.example = self.request.details.get("example")
+        self.example, self.data = self.request.details.get("example"), self.problem.images
 
     @property
     def space(self) -> Space:
@@ -81,8 +84,8 @@ class Exam(Examination):
                 free.measure(step.index + 1, float(step.loss), loss, step.after)
             return step.results(), answers
 
-        trial = Loop(self.request, self.accepted, case).follow(reference, draw.get("stop"))
-        trial.draw, trial.torch_side_off = draw, lockstep.torch_side_off
+        trial = Loop(self.request, self.accepted, case).follow(reference, draw)
+        trial.torch_side_off = lockstep.torch_side_off
         if free and trial.steps:
             trial.curves = thinned(free.curves)
         if free and free.exceeded_at and not trial.failed:
@@ -90,13 +93,15 @@ class Exam(Examination):
                 f"left to itself, your run drifts from torch's by step {free.exceeded_at} more "
                 f"than {MARGIN} times as far as torch drifts from itself"
             )
-            if dtype == "float64" and lockstep.smooth:
+            if lockstep.smooth:
                 trial.breakage, trial.steps = (
                     Breakage("drift", text, "update"),
                     free.exceeded_at - 1,
                 )
             else:
-                trial.notes.append(f"{text}; float32 or a kink can do that to correct code.")
+                trial.notes.append(
+                    f"{text}; float32, kinks or saturation can do that to correct code."
+                )
         return trial
 
     def _twin(self, trial: Trial) -> tuple[Twin, str]:
@@ -112,7 +117,7 @@ class Exam(Examination):
         if trial.culprit == "loss":
             guards = ["log_guard", "clip", "floor"] * bool(guardable(twin.loss))
             first = trial.moments[0].step == 1
-            return guards + (layouts + [*SCALES, "loss_after_update"]) * first
+            return guards + ([*layouts, *SCALES, "loss_after_update"]) * first
         guarded = self.accepted.keys() & {"log_guard", "clip", "floor"}
         names = ["guard_only_in_loss", "differentiated_guard"] * bool(guarded)
         if trial.moments[0].answers[trial.culprit or ""].stage == "update":
@@ -137,28 +142,37 @@ class Exam(Examination):
         return samples
 
     def _cause(self, trial: Trial, failures: list[Trial], report: Report) -> Cause | None:
-        name, family = trial.culprit or "", self._twin(trial)[1]
+        name, (twin, family) = trial.culprit or "", self._twin(trial)
         draw = trial.draw | {"stop": (trial.moments[0].step or 0) + EVIDENCE_STEPS}
         wrong_steps = sum(bool(moment.wrong) for moment in trial.moments)
         yielded = any(key.startswith("grad ") for key in trial.moments[0].yours)
         slips: list[tuple[str, Any]] = []
         if name != "loss" and (name.startswith("grad ") or not yielded):
-            slips += [("backward", slip) for slip in backward_slips()]
+            slips += [("backward", slip) for slip in backward_slips(twin.model)]
+        if name == "loss":
+            text = "a prediction (n, 1) is broadcast against a target (n,)"
+            slips += [("forward", ({"crossed": None}, "shape", text))]
         if name.startswith("update "):
             slips += [("update", slip) for slip in slips_of(family)]
         for stage, (switch, kind, text) in slips if wrong_steps >= ENOUGH else ():
-            if not (slipped := self.under(self.accepted | {switch: None}).trial(draw)).failed:
+            if not (
+                slipped := self.under(self.accepted | switch).trial(draw | {"hasty": True})
+            ).failed:
                 report.stage = stage
                 return Cause(kind, text, slipped.steps)
         samples = [sample for failure in failures for sample in self._samples(failure, name)]
+        buffer = (
+            name.startswith("update ") and name.removeprefix("update ") not in trial.case.trained
+        )
+        if buffer and not any(sample.yours.any() for sample in samples):
+            report.stage = "forward"
+            return Cause(
+                "running-statistics", f"{name.partition(' ')[2]} never changes", len(samples)
+            )
         if cause := factor_cause(name, samples) or clipping_cause(name, samples):
             return cause
-        cures: list[tuple[str, str, Cure]] = [
-            ("integer", "integer arrays are truncated: the same numbers pass as floats", self.problem.for_torch),
-            ("dropped-batch", "short batches are skipped or mishandled: full ones pass", _full_only),
-            ("labels", "inputs meet the wrong labels: with one label per batch all is right", _one_label),
-        ]  # fmt: skip
-        for kind, text, cure in cures if name == "loss" else cures[:1]:
+        cures = [(INTEGERS, self.problem.for_torch), (SHORT, _full_only), (LABELS, _one_label)]
+        for (kind, text), cure in cures if name == "loss" else cures[:1]:
             cured = self.trial(draw | {"cure": cure})
             if not (cured.moments or cured.breakage) and cured.steps >= ENOUGH:
                 return Cause(kind, text, cured.steps)

@@ -1,6 +1,7 @@
 """Both sides left to themselves, against how far torch drifts from itself under rounding noise."""
 
 import math
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -19,10 +20,10 @@ CURVE_POINTS = 500
 
 
 def thinned(curves: dict[str, list[float]]) -> dict[str, list[float]]:
-    """Evenly spaced points, the last among them, with their step numbers."""
-    count = len(next(iter(curves.values())))
-    kept = np.unique(np.linspace(0, count - 1, min(count, CURVE_POINTS)).astype(int)).tolist()
-    return {"step": [i + 1 for i in kept]} | {k: [v[i] for i in kept] for k, v in curves.items()}
+    """Evenly spaced points, the last among them."""
+    count = len(curves["step"])
+    kept = np.unique(np.linspace(0, count - 1, min(count, CURVE_POINTS)).astype(int))
+    return {name: [curve[index] for index in kept] for name, curve in curves.items()}
 
 
 class FreeRun:
@@ -34,11 +35,11 @@ class FreeRun:
         size = max(p.numel() for p in self.torch.trained.values())
         noise = self.rng.standard_normal(2 * size + 1000) * NOISE * self.eps
         self.noise = torch.from_numpy(noise.astype(self.torch.dtype)).to(self.torch.device)
-        self.curves: dict[str, list[float]] = {
-            name: [] for name in ("your loss", "torch's loss", "your drift", "torch's own drift")
-        }
-        self.allowed = 0.0
+        names = ("step", "your loss", "torch's loss", "your drift", "torch's own drift")
+        self.curves: dict[str, list[float]] = {name: [] for name in names}
+        self.allowed = self.seconds = 0.0
         self.exceeded_at: int | None = None
+        self.ends_within = True
 
     def _noise_like(self, tensor: Tensor) -> Tensor:
         start = int(self.rng.integers(len(self.noise) - tensor.numel()))
@@ -59,8 +60,10 @@ class FreeRun:
 
     def advance(self, batch: Batch) -> Tensor:
         """One step of torch and of its twins. Returns torch's loss."""
+        started = time.perf_counter()
         loss = self.torch.backward(batch)
         self.torch.update()
+        self.seconds += time.perf_counter() - started
         for twin in self.twins:
             self._jostle(twin, batch)
         return loss
@@ -78,10 +81,11 @@ class FreeRun:
         mine = drift({name: torch.from_numpy(params[name]).to(self.torch.device) for name in ours})
         own = torch.stack([drift(twin.trained) for twin in self.twins]).max()
         numbers = torch.stack([torchs_loss.reshape(()), mine.to(own.dtype), own]).tolist()
-        for curve, number in zip(self.curves.values(), (loss, *numbers)):
+        for curve, number in zip(self.curves.values(), (step, loss, *numbers)):
             curve.append(number)
         self.allowed = max(
             self.allowed, MARGIN * numbers[2] if math.isfinite(numbers[2]) else math.inf
         )
-        if self.exceeded_at is None and numbers[1] > self.allowed:
+        self.ends_within = not numbers[1] > self.allowed
+        if self.exceeded_at is None and not self.ends_within:
             self.exceeded_at = step

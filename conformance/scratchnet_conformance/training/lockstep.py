@@ -25,6 +25,14 @@ ACTIVATIONS: dict[type, Callable[[Tensor], Tensor]] = {
     nn.Tanh: FROM_OUTPUT["tanh"],
     nn.ReLU: lambda y: (y > 0).to(y.dtype),
 }
+WHOLE_PASS = {
+    "stale weights": (
+        "stale-weights",
+        "weights are updated before the gradient passes through them",
+    ),
+    "never zeroed": ("leftover-state", "gradients add up from step to step, never reset"),
+    "untransposed": ("transpose", "the backward uses a square weight the wrong way round"),
+}
 SLOPES = {
     "no slope": ("missing-term", "is left out, or is 1 everywhere"),
     "slope of input": ("wrong-argument", "is written for the output but given the input"),
@@ -37,18 +45,19 @@ PLACES = {
 }
 
 
-def backward_slips() -> Iterator[tuple[str, str, str]]:
+def backward_slips(model: nn.Module) -> Iterator[tuple[Accepted, str, str]]:
     """Each slip's switch, kind and wording."""
-    yield (
-        "stale weights",
-        "stale-weights",
-        "weights are updated before the gradient passes through them",
-    )
-    yield "never zeroed", "leftover-state", "gradients add up from step to step, never reset"
-    yield "untransposed", "transpose", "the backward uses a square weight the wrong way round"
+    for switch, (kind, text) in WHOLE_PASS.items():
+        yield {switch: None}, kind, text
+    masks = any(isinstance(module, nn.ReLU) for module in model.modules())
     for slope, (kind, text) in SLOPES.items():
         for place, whose in PLACES.items():
-            yield f"{slope}: {place}", kind, f"{whose} derivative {text}"
+            masked = masks and slope == "no slope" and place == "hidden"
+            yield (
+                {f"{slope}: {place}": None},
+                "mask" if masked else kind,
+                f"{whose} derivative {text}",
+            )
 
 
 def _bend_slopes(model: nn.Module, accepted: Accepted) -> None:
@@ -68,6 +77,12 @@ def _bend_slopes(model: nn.Module, accepted: Accepted) -> None:
             module.register_forward_hook(bend)
 
 
+def _tight(answer: Answer) -> bool:
+    """A gradient known to two thirds of float64's digits; saturation takes that away."""
+    limit = np.finfo(np.float64).eps ** (2 / 3)
+    return answer.stage != "backward" or answer.bound.max() <= limit * np.abs(answer.value).max()
+
+
 class Lockstep:
     def __init__(
         self,
@@ -79,13 +94,14 @@ class Lockstep:
         dtype: str,
     ) -> None:
         self.batches, self.accepted, self.dtype = batches, accepted, dtype
-        self.bound = Bound(dtype, lenient=True)
+        self.bound = Bound(dtype, lenient=True, centred=False)
         self.side = Side(twin, case, accepted, device, "float64", self.bound)
         _bend_slopes(self.side.model, accepted)
         checks_torch = device.type == "cuda" and dtype != "float64"
         self.witness = Side(twin, case, accepted, device, dtype) if checks_torch else None
         self.torch_side_off = ""
-        self.smooth = True  # no step so far came near a kink, a tie or an undecided value
+        # In float64, and no step so far came near a kink, a tie or saturation.
+        self.smooth = dtype == "float64"
         self.totals: dict[str, Tensor] = {}
 
     def _backward(self, step: Step | None, batch: Batch) -> Tensor:
@@ -147,8 +163,11 @@ class Lockstep:
         if "loss_after_update" in self.accepted:
             side.load(step.after if step else {})
             answers |= read_answers(bound, {"loss": (side.backward(batch), "forward")}, self.dtype)
-        kinked = bool(bound.maxima) or (bool(bound.kinks) and bool(torch.stack(bound.kinks).any()))
-        self.smooth &= not kinked and bool(np.isfinite(answers["loss"].bound))
+        self.smooth = (
+            self.smooth
+            and not (bound.maxima or any(bound.kinks))
+            and all(map(_tight, answers.values()))
+        )
         bound.kinks.clear()
         bound.maxima.clear()
         return answers

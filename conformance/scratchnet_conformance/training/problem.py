@@ -70,7 +70,8 @@ class MilestoneProblem:
         self.request, self.options = request, dict(request.details.get("options", {}))
         self.takes_rate = "lr" in declared(request.functions["train"], 2)
         self.first = prepare(milestone(request.like, **self.options))
-        if self.first.data.train.full_scale != 1:
+        self.images = self.first.data.name if MILESTONES[request.like].source == "images" else ""
+        if self.images:
             self.options["data"] = self.first.data  # read once
         self.runs = request.profile.training_runs
 
@@ -93,13 +94,16 @@ class MilestoneProblem:
         profile, data, recipe = self.request.profile, self.first.data, self.first.recipe
         large = self.first.network.flat.size > LARGE_NETWORK
         steps = profile.long_run // 5 if large else profile.long_run
-        whole_epoch = profile.deep and data.train.full_scale != 1
+        whole_epoch = profile.deep and bool(self.images)
         sizes = self.space["batch_size"]
         return [
             {"batch_size": 3 if 3 in sizes else sizes[-1], "jostled": True},
             {
-                **{"batch_size": sizes[-1], "rate": 1.0, "jostled": False, "free run": True},
-                **{"steps": data.steps_per_epoch(recipe) if whole_epoch else steps},
+                "batch_size": sizes[-1],
+                "rate": 1.0,
+                "jostled": False,
+                "free run": True,
+                "steps": data.steps_per_epoch(recipe) if whole_epoch else steps,
                 "all rows": whole_epoch,
             },
         ]
@@ -137,7 +141,7 @@ def _as_array(value: Any, dtype: str) -> Array:
 
 
 class ModuleProblem:
-    runs = 0
+    runs, images = 0, ""
     space: Space = {"regime": ("ordinary",)}  # noqa: RUF012
 
     def __init__(self, request: Request) -> None:
@@ -161,7 +165,7 @@ class ModuleProblem:
         self.case = Case(params, trained, batches, classes=classes)
 
     def _types_that_torch_takes(self, batch: Batch) -> tuple[tuple[str, ...], int]:
-        """Integers may be labels, or numbers that torch wants as floats; the loop gets them as is."""
+        """Integers may be labels, or numbers that torch wants as floats."""
         failure: Exception | None = None
         choices = [("float64", "int64")[: 1 + (array.dtype.kind != "f")] for array in batch]
         for types in product(*choices):

@@ -45,6 +45,8 @@ def _under(loss: Loss, accepted: Accepted) -> Loss:
     guarded = name and accepted.keys() & set(GUARD_NAMES) and from_probabilities(name, accepted)
 
     def conventional(output: Tensor, target: Tensor) -> Tensor:
+        if "crossed" in accepted and output.shape == target.shape == (len(target), 1):
+            output, target = torch.broadcast_tensors(output, target.flatten())
         value: Tensor = (guarded or loss)(output, target)
         if guarded and "guard_only_in_loss" in accepted:
             plain = loss(output, target)
@@ -53,7 +55,7 @@ def _under(loss: Loss, accepted: Accepted) -> Loss:
             value = value * scale(output, target)
         return value
 
-    return conventional if guarded or scales else loss
+    return conventional if guarded or scales or "crossed" in accepted else loss
 
 
 class Side:
@@ -65,6 +67,7 @@ class Side:
         device: torch.device,
         dtype: str,
         bound: Bound | None = None,
+        steps: int = 0,
     ) -> None:
         self.device, self.dtype, self.bound = device, dtype, bound
         self.model = copy.deepcopy(twin.model).to(device, getattr(torch, dtype))
@@ -75,7 +78,7 @@ class Side:
         optimizer = twin.optimizer(self.model.parameters())
         for group in optimizer.param_groups if "eps" in accepted else ():
             group["eps"] = accepted["eps"]
-        steps = len(case.batches)
+        steps = steps or len(case.batches)
         self.scheduler = None if FIXED_RATE in accepted else twin.scheduler(optimizer, steps)
         self.stepper = Stepper(optimizer, accepted, bound)
         self.tracking: Any = bound or nullcontext()

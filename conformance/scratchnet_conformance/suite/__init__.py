@@ -1,0 +1,1 @@
+"""The shipped suite: holds scratchnet to its twins, through the public checks alone."""

@@ -1,0 +1,41 @@
+"""Every optimiser, with each hyperparameter that it has drawn and the rate changing."""
+
+import inspect
+from typing import Any
+
+import pytest
+
+from scratchnet.ops import Array
+from scratchnet.optimizers import OPTIMIZERS
+from scratchnet_conformance import check_optimizer
+
+from .wiring import stage
+
+
+def _maker(kind: Any) -> Any:
+    def make(params: list[Array], **hyper: Any) -> Any:
+        optimizer = kind(params, **hyper)
+
+        def step(grads: list[Array], lr: float) -> None:
+            optimizer.lr = lr
+            optimizer.step(grads)
+
+        return step
+
+    return make
+
+
+@stage("optimizers")
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer(name: str, dtype: str) -> None:
+    kind = OPTIMIZERS[name]
+    make = _maker(kind)
+    make.__signature__ = inspect.signature(kind)
+    check_optimizer(make, like=kind.__name__, dtype=dtype)
+
+
+@stage("optimizers")
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer_defaults(name: str) -> None:
+    kind = OPTIMIZERS[name]
+    check_optimizer(_maker(kind), like=kind.__name__, profile="quick")

@@ -1,0 +1,1 @@
+"""Ways to show one result: the terminal and the HTML page."""

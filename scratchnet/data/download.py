@@ -1,0 +1,51 @@
+"""Fetches the full MNIST through torchvision, keeping whatever is already whole."""
+
+import contextlib
+import gzip
+import http.client
+import io
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..errors import InputError, require
+from ..files import require_writable, write_atomically
+
+
+def _fetch(mirrors: Sequence[str], name: str, md5: str) -> bytes:
+    from torchvision.datasets.utils import download_url
+
+    failures = []
+    for mirror in mirrors:
+        url = f"{mirror.rstrip('/')}/{name}"
+        # torchvision draws its own progress on standard error.
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+            try:
+                download_url(url, scratch, name, md5)
+                return Path(scratch, name).read_bytes()
+            except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
+                failures.append(f"{url}: {error}")
+    raise InputError("could not download " + "; ".join(failures))
+
+
+def download(
+    folder: Path, mirror: str | None = None, progress: Callable[[int, int], None] | None = None
+) -> Path:
+    """Leaves the files, packed and unpacked, in `folder/MNIST/raw` as torchvision does."""
+    raw = Path(folder) / "MNIST" / "raw"
+    require_writable(raw / "file")
+    web = mirror is None or mirror.startswith(("http://", "https://"))
+    require(web, f"the mirror must be an http or https URL, not {mirror!r}")
+    from torchvision.datasets import MNIST
+    from torchvision.datasets.utils import check_integrity
+
+    for done, (name, md5) in enumerate(MNIST.resources, 1):
+        packed, unpacked = raw / name, raw / name.removesuffix(".gz")
+        if not check_integrity(packed, md5):
+            write_atomically(packed, _fetch([mirror] if mirror else MNIST.mirrors, name, md5))
+        content = gzip.decompress(packed.read_bytes())
+        if not unpacked.is_file() or unpacked.read_bytes() != content:
+            write_atomically(unpacked, content)
+        if progress:
+            progress(done, len(MNIST.resources))
+    return raw

@@ -1,0 +1,92 @@
+"""A grid of runs over rates, hidden widths and seeds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+
+from .errors import require
+from .health import solved
+from .learner import build_network
+from .milestones import milestone
+from .ops import Array
+from .training import Progress, Run, prepare
+
+MAX_RUNS = 100_000
+CURVE_POINTS = 200
+
+
+@dataclass(frozen=True)
+class Outcome:
+    data: str
+    lr: float
+    hidden: tuple[int, ...]
+    seed: int
+    loss: float
+    train_accuracy: float | None
+    test_accuracy: float | None
+    solved: bool | None
+    epochs: list[int]
+    losses: list[float]  # at those epochs
+
+
+def _outcome(run: Run, *results: Any) -> Outcome:
+    return Outcome(run.data.name, run.recipe.lr, run.recipe.hidden, run.recipe.seed, *results)
+
+
+def _alone(run: Run) -> Outcome:
+    epochs, losses, train, test = zip(*run.fit().snapshots)
+    return _outcome(run, losses[-1], train[-1], test[-1], solved(run), list(epochs), list(losses))
+
+
+@np.errstate(all="ignore")
+def _side_by_side(runs: list[Run]) -> Iterator[Outcome]:
+    """The seeds become a leading axis, and go through the same ops in one pass."""
+    first = runs[0]
+    network = build_network(first.recipe, first.data.inputs, first.data.outputs, (len(runs),))
+    network.load({k: np.stack([r.network.parameters[k] for r in runs]) for k in network.parameters})
+    together = replace(first, network=network)
+    learner, batches = together.learner(), together.batches()
+    epochs = np.unique(np.geomspace(1, first.steps, CURVE_POINTS).round().astype(int)).tolist()
+    curves: list[Array] = []
+    for count in np.diff([0, *epochs]):
+        for x, target in islice(batches, count):
+            loss = learner.step(x, target).loss
+        curves.append(loss)
+    accuracies, successes = together.accuracy(first.data.train), solved(together)
+    for run, curve, accuracy, success in zip(runs, np.transpose(curves), accuracies, successes):
+        yield _outcome(run, float(curve[-1]), accuracy, None, success, epochs, curve.tolist())
+
+
+def sweep(
+    name: str,
+    rates: Sequence[float] = (),
+    widths: Sequence[int] = (),
+    seeds: int = 1,
+    progress: Progress | None = None,
+    **changes: Any,
+) -> list[Outcome]:
+    """Every combination. A width replaces that of each hidden layer; seeds count up from `seed`."""
+    base = prepare(name, **changes)
+    recipe = base.recipe
+    if "data" in milestone(name).settings:
+        changes["data"] = base.data  # read once
+    depth = max(len(recipe.hidden), 1)
+    grid = list(product(rates or [recipe.lr], [(w,) * depth for w in widths] or [recipe.hidden]))
+    total = len(grid) * seeds
+    require(0 < total <= MAX_RUNS, f"{total:,} runs; a sweep takes from 1 to {MAX_RUNS:,}")
+    require(recipe.epochs, "a sweep needs at least one epoch")
+    for lr, hidden in grid:  # refuse a bad point before the first run, not after the last
+        build_network(replace(recipe, lr=lr, hidden=hidden), base.data.inputs, base.data.outputs)
+    stackable = base.separability and base.data.steps_per_epoch(recipe) == 1 and seeds > 1
+    outcomes: list[Outcome] = []
+    for lr, hidden in grid:
+        points = ({"lr": lr, "hidden": hidden, "seed": recipe.seed + i} for i in range(seeds))
+        runs = (prepare(name, **changes | point) for point in points)
+        for outcome in _side_by_side(list(runs)) if stackable else map(_alone, runs):
+            outcomes.append(outcome)
+            if progress:
+                progress(len(outcomes), total)
+    return outcomes
