@@ -72,7 +72,7 @@ def gradcheck(run: Run) -> GradientCheck:
     learner, centre = Learner(network, recipe, 1), network.flat.copy()
     sampled = centre.size > EVERY_ENTRY_UP_TO
     x, target = run.data.batch(slice(EXAMPLES // 10 if sampled else EXAMPLES), recipe)
-    gradient = np.concatenate(learner.differentiate(x, target).gradients, axis=None)
+    learner.differentiate(x, target)
 
     def loss_at(parameters: Array) -> tuple[float, bytes]:
         """With which side of its kink each unit is on."""
@@ -83,7 +83,7 @@ def gradcheck(run: Run) -> GradientCheck:
         return float(learner.loss.forward(output, target)[0]) * recipe.descended_share, sides
 
     def measure(name: str, direction: Array) -> Slope:
-        backprop = float(gradient @ direction)
+        backprop = float(network.flat_gradient @ direction)
         for h in STEPS:
             losses, sides = zip(*(loss_at(centre + k * h * direction) for k in (-2, -1, 1, 2)))
             numeric, coarse = (losses[2] - losses[1]) / (2 * h), (losses[3] - losses[0]) / (4 * h)

@@ -1,25 +1,18 @@
 """One training step: forward, loss, backward, update. Every command and check runs this code."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .errors import require
 from .losses import LOSSES
 from .network import Network
-from .ops import Array, linear_parameter_gradients
+from .ops import Array
 from .optimizers import OPTIMIZERS, cosine_decay
 from .recipe import Recipe
 
-
-class Pass(NamedTuple):
-    """All that one forward and backward pass computed."""
-
-    loss: Any
-    output: Array
-    caches: list[Any]
-    gradients: list[Array]  # dL/d(each parameter)
-    signals: list[Array]  # dL/d(each layer's output)
+# The optimiser takes the parameters in pieces small enough to stay in the processor's cache.
+PIECE = 65_536
 
 
 def build_network(
@@ -55,28 +48,28 @@ class Learner:
     def __init__(self, network: Network, recipe: Recipe, steps: int) -> None:
         self.network, self.recipe, self.steps = network, recipe, steps
         self.loss = LOSSES[recipe.loss]
-        hyper: dict[str, Any] = {}
-        if recipe.momentum:
-            hyper.update(momentum=recipe.momentum, nesterov=recipe.nesterov)
-        if recipe.weight_decay is not None:
-            hyper.update(weight_decay=recipe.weight_decay)
-        self.optimizer = OPTIMIZERS[recipe.optimizer]([network.flat], recipe.lr, **hyper)
+        cuts = range(PIECE, network.flat.size, PIECE)
+        self.optimizer = OPTIMIZERS[recipe.optimizer](np.split(network.flat, cuts), **recipe.hyper)
+        self.gradient_pieces = np.split(network.flat_gradient, cuts)
+        self.signals: list[Array] = []  # dL/d(each layer's output), from the latest pass
 
-    def differentiate(self, x: Array, target: Array) -> Pass:
+    def differentiate(self, x: Array, target: Array) -> Any:
+        """Return the loss, and leave its gradients in the network."""
         output, caches = self.network.forward(x)
         loss, loss_cache = self.loss.forward(output, target)
         if self.recipe.rule == "perceptron":
             # The step has no slope, so the error goes straight to the weights: w += lr (t - y) x.
-            signals = [loss_cache.error / x.shape[-2]]
-            gradients = list(linear_parameter_gradients(signals[0], caches[0]))
+            self.signals = [loss_cache.error / x.shape[-2]]
+            self.network.backward(self.signals[0], caches[:1])
         else:
             upstream = self.loss.backward(self.recipe.descended_share, loss_cache)
-            gradients, signals = self.network.backward(upstream, caches)
-        return Pass(loss + self.recipe.loss_offset, output, caches, gradients, signals)
+            self.signals = self.network.backward(upstream, caches)
+        return loss + self.recipe.loss_offset
 
-    def step(self, x: Array, target: Array) -> Pass:
-        result = self.differentiate(x, target)
+    def step(self, x: Array, target: Array) -> Any:
+        """Return the loss from before the update."""
+        loss = self.differentiate(x, target)
         if self.recipe.schedule == "cosine":
             self.optimizer.lr = cosine_decay(self.recipe.lr, self.optimizer.steps, self.steps)
-        self.optimizer.step([np.concatenate(result.gradients, axis=None)])
-        return result
+        self.optimizer.step(self.gradient_pieces)
+        return loss

@@ -26,11 +26,12 @@ class ClassCache(NamedTuple):
 
 
 def _terms(values: Array) -> int:
-    return values.shape[-2] * values.shape[-1]  # type: ignore[no-any-return]
+    count: int = values.shape[-2] * values.shape[-1]
+    return count
 
 
 def _mean(values: Array) -> Array:
-    mean: Array = np.add.reduce(values, (-2, -1)) / _terms(values)
+    mean: Array = np.add.reduce(values, axis=(-2, -1)) / _terms(values)
     return mean
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .errors import require, require_known
-from .ops import ACTIVATIONS, LINEAR, Array, Op, linear_parameter_gradients
+from .ops import ACTIVATIONS, LINEAR, Array, Op, linear_input_gradient, linear_parameter_gradients
 
 MAX_PARAMETERS = 100_000_000
 
@@ -18,6 +18,7 @@ class Layer(NamedTuple):
     name: str
     op: Op
     parameters: tuple[Array, ...] = ()
+    gradients: tuple[Array, ...] = ()
 
 
 class Network:
@@ -45,14 +46,16 @@ class Network:
         self.sizes, self.activation, self.output = tuple(sizes), activation, output
         # Every parameter is a view of this one buffer, so an optimiser updates all in one sweep.
         self.flat: Array = np.zeros(count, dtype)
+        self.flat_gradient: Array = np.zeros(count, dtype)
         self.parameters: dict[str, Array] = {}
+        self.gradients: dict[str, Array] = {}
         self.layers: list[Layer] = []
         for ins, outs in pairwise(sizes):
             if self.layers:
                 self.layers.append(Layer(activation, ACTIVATIONS[activation]))
             shapes = {"weight": (outs, ins), "bias": (outs,)} if bias else {"weight": (outs, ins)}
-            views = tuple(self._claim(name, copies + shape) for name, shape in shapes.items())
-            self.layers.append(Layer("linear", LINEAR, views))
+            views = (self._claim(name, copies + shape) for name, shape in shapes.items())
+            self.layers.append(Layer("linear", LINEAR, *zip(*views)))
         if output != "identity":
             self.layers.append(Layer(output, ACTIVATIONS[output]))
 
@@ -68,11 +71,12 @@ class Network:
         twin.flat[...] = self.flat
         return twin
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> Array:
+    def _claim(self, name: str, shape: tuple[int, ...]) -> tuple[Array, Array]:
         start = sum(taken.size for taken in self.parameters.values())
-        view = self.flat[start : start + math.prod(shape)].reshape(shape)
-        self.parameters[f"{len(self.layers)}.{name}"] = view
-        return view
+        place, name = slice(start, start + math.prod(shape)), f"{len(self.layers)}.{name}"
+        self.parameters[name] = self.flat[place].reshape(shape)
+        self.gradients[name] = self.flat_gradient[place].reshape(shape)
+        return self.parameters[name], self.gradients[name]
 
     def load(self, parameters: Mapping[str, Array]) -> None:
         wanted = {name: view.shape for name, view in self.parameters.items()}
@@ -83,23 +87,22 @@ class Network:
 
     def forward(self, x: Array) -> tuple[Array, list[Any]]:
         caches = []
-        for _, op, parameters in self.layers:
+        for _, op, parameters, _ in self.layers:
             x, cache = op.forward(x, *parameters)
             caches.append(cache)
         return x, caches
 
-    def backward(self, upstream: Array, caches: list[Any]) -> tuple[list[Array], list[Array]]:
-        """Return dL/d(each parameter) and dL/d(each layer's output), both first to last."""
-        gradients: list[Array] = []
+    def backward(self, upstream: Array, caches: list[Any]) -> list[Array]:
+        """Overwrite `gradients`, and return dL/d(each layer's output), first to last."""
         signals = [upstream]
         for index in range(len(caches) - 1, 0, -1):
-            _, op, parameters = self.layers[index]
-            if parameters:
-                upstream, *own = op.backward(upstream, caches[index])
-                gradients[:0] = own
+            _, op, _, gradients = self.layers[index]
+            if gradients:
+                linear_parameter_gradients(upstream, caches[index], *gradients)
+                upstream = linear_input_gradient(upstream, caches[index])
             else:
                 upstream = op.backward(upstream, caches[index])
-            signals.insert(0, upstream)
+            signals.append(upstream)
         # Nobody learns from the gradient of the data, so the first layer skips that product.
-        gradients[:0] = linear_parameter_gradients(upstream, caches[0])
-        return gradients, signals
+        linear_parameter_gradients(upstream, caches[0], *self.layers[0].gradients)
+        return signals[::-1]

@@ -38,15 +38,23 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> tuple[Array, L
     return y, LinearCache(x, weight, bias is not None)
 
 
-def linear_parameter_gradients(upstream: Array, cache: LinearCache) -> tuple[Array, ...]:
+def linear_input_gradient(upstream: Array, cache: LinearCache) -> Array:
+    """dx = g W"""
+    return upstream @ cache.weight
+
+
+def linear_parameter_gradients(
+    upstream: Array, cache: LinearCache, weight_out: Any = None, bias_out: Any = None
+) -> tuple[Array, ...]:
     """dW = gᵀ x and db = Σ g: every example uses the same parameters, so their shares add up."""
-    grad_weight = upstream.mT @ cache.x
-    return (grad_weight, np.add.reduce(upstream, -2)) if cache.has_bias else (grad_weight,)
+    grad_weight = np.matmul(upstream.mT, cache.x, out=weight_out)
+    if not cache.has_bias:
+        return (grad_weight,)
+    return grad_weight, np.add.reduce(upstream, axis=-2, out=bias_out)
 
 
 def linear_backward(upstream: Array, cache: LinearCache) -> tuple[Array, ...]:
-    """dx = g W, then dW and db."""
-    return upstream @ cache.weight, *linear_parameter_gradients(upstream, cache)
+    return linear_input_gradient(upstream, cache), *linear_parameter_gradients(upstream, cache)
 
 
 def identity(x: Array) -> tuple[Array, OutputCache]:
@@ -78,7 +86,8 @@ def sigmoid(x: Array) -> tuple[Array, OutputCache]:
 
 def sigmoid_backward(upstream: Array, cache: OutputCache) -> Array:
     """dy/dx = y (1 - y)"""
-    return upstream * cache.y * (1.0 - cache.y)
+    slope: Array = cache.y * (1.0 - cache.y)
+    return upstream * slope
 
 
 def tanh(x: Array) -> tuple[Array, OutputCache]:
@@ -88,7 +97,8 @@ def tanh(x: Array) -> tuple[Array, OutputCache]:
 
 def tanh_backward(upstream: Array, cache: OutputCache) -> Array:
     """dy/dx = 1 - y²"""
-    return upstream * (1.0 - cache.y * cache.y)
+    slope: Array = 1.0 - cache.y * cache.y
+    return upstream * slope
 
 
 def relu(x: Array) -> tuple[Array, OutputCache]:

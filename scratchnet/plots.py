@@ -95,8 +95,8 @@ def _boundary(run: Run) -> Figure:
         )
     for label, colour in enumerate(("darkred", "navy")):
         chosen = points[labels_of(run.data.train) == label]
-        size = 120 if len(points) < 20 else 15
-        axes.scatter(*chosen.T, size, colour, "Xo"[label], edgecolors="w", label=f"target {label}")
+        size = 11 if len(points) < 20 else 4
+        axes.plot(*chosen.T, "Xo"[label], ms=size, color=colour, mec="w", label=f"target {label}")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 

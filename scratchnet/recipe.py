@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from .errors import require, require_known
 from .losses import LOSSES
@@ -82,3 +83,13 @@ class Recipe:
         if self.rule == "perceptron":
             return "step"
         return "sigmoid" if self.loss in ("mse", "bce") and not self.regression else "identity"
+
+    @property
+    def hyper(self) -> dict[str, Any]:
+        """The optimiser's arguments, under torch's names."""
+        hyper: dict[str, Any] = {"lr": self.lr}
+        if self.momentum:
+            hyper.update(momentum=self.momentum, nesterov=self.nesterov)
+        if self.weight_decay is not None:
+            hyper.update(weight_decay=self.weight_decay)
+        return hyper

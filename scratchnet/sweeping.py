@@ -53,7 +53,7 @@ def _side_by_side(runs: list[Run]) -> Iterator[Outcome]:
     curves: list[Array] = []
     for count in np.diff([0, *epochs]):
         for x, target in islice(batches, count):
-            loss = learner.step(x, target).loss
+            loss = learner.step(x, target)
         curves.append(loss)
     accuracies, successes = together.accuracy(first.data.train), solved(together)
     for run, curve, accuracy, success in zip(runs, np.transpose(curves), accuracies, successes):
@@ -69,7 +69,8 @@ def sweep(
     **changes: Any,
 ) -> list[Outcome]:
     """Every combination. A width replaces that of each hidden layer; seeds count up from `seed`."""
-    base = prepare(name, **changes)
+    load = changes.pop("load", None)
+    base = prepare(name, load, **changes)
     recipe = base.recipe
     if "data" in milestone(name).settings:
         changes["data"] = base.data  # read once
@@ -83,8 +84,8 @@ def sweep(
     stackable = base.separability and base.data.steps_per_epoch(recipe) == 1 and seeds > 1
     outcomes: list[Outcome] = []
     for lr, hidden in grid:
-        points = ({"lr": lr, "hidden": hidden, "seed": recipe.seed + i} for i in range(seeds))
-        runs = (prepare(name, **changes | point) for point in points)
+        changes.update(lr=lr, hidden=hidden)
+        runs = (prepare(name, load, **dict(changes, seed=recipe.seed + i)) for i in range(seeds))
         for outcome in _side_by_side(list(runs)) if stackable else map(_alone, runs):
             outcomes.append(outcome)
             if progress:

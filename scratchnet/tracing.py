@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,15 +40,14 @@ def trace(run: Run, example: int = 0) -> Trace:
     require(0 <= example < count, f"the example must be from 0 to {count - 1}, not {example}")
     x, target = run.data.batch(slice(example, example + 1), run.recipe)
     old, new = run.network, copy.deepcopy(run.network)
-    result = Learner(new, run.recipe, max(run.steps, 1)).step(x, target)
-    gradients, layers = iter(result.gradients), []
-    for index, (layer, stepped) in enumerate(zip(old.layers, new.layers)):
+    learner = Learner(new, run.recipe, max(run.steps, 1))
+    loss, layers = float(learner.step(x, target)), []
+    for layer, stepped, signal in zip_longest(old.layers, new.layers, learner.signals):
         y, cache = layer.op.forward(x, *layer.parameters)
         elementwise = not layer.parameters and "softmax" not in layer.name
         slope = layer.op.backward(np.ones_like(y), cache)[0] if elementwise else None
-        signal = result.signals[index][0] if index < len(result.signals) else None
-        own = tuple(next(gradients) for _ in layer.parameters)
-        weights = layer.parameters, own, stepped.parameters
+        weights = layer.parameters, stepped.gradients, stepped.parameters
+        signal = None if signal is None else signal[0]
         layers.append(LayerTrace(layer.name, x[0], y[0], cache, signal, slope, *weights))
         x = y
-    return Trace(run, target[0], float(result.loss), layers)
+    return Trace(run, target[0], loss, layers)

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,10 +20,13 @@ from .network import Network
 from .ops import Array
 from .recipe import Recipe
 from .separability import Separability, separability
+from .threads import one_thread
 
 MAX_STEPS = 100_000_000
 MAX_SNAPSHOTS = 50
 PREDICTION_ROWS = 2000
+# In multiply-adds per pass. Below this range BLAS stays on one thread by itself.
+ONE_THREAD_WORK = range(250_000, 20_000_000)
 
 Progress = Callable[[int, int], None]
 
@@ -58,6 +62,11 @@ class Run:
         """The network can only draw one line, and no line splits its truth table."""
         one_line = not self.recipe.hidden or self.recipe.activation == "identity"
         return one_line and self.separability is not None and not self.separability.separable
+
+    def threads(self) -> AbstractContextManager[Any]:
+        """Splitting small products between cores costs more in moved memory than it saves."""
+        work = self.network.flat.size * (self.recipe.batch_size or len(self.data.train))
+        return one_thread() if work in ONE_THREAD_WORK else nullcontext()
 
     def learner(self) -> Learner:
         return Learner(self.network, self.recipe, max(self.steps, 1))
@@ -103,14 +112,15 @@ class Run:
         self.path = self.network.flat.tolist() if single else []
         if not epochs:
             x, target = self.data.batch(slice(PREDICTION_ROWS), self.recipe)
-            self._snapshot(0, float(learner.differentiate(x, target).loss))
+            self._snapshot(0, float(learner.differentiate(x, target)))
         done = 0
         for epoch in np.unique(np.linspace(1, epochs, min(epochs, MAX_SNAPSHOTS)).astype(int)):
             started = time.perf_counter()
-            for x, target in islice(batches, (epoch - done) * per_epoch):
-                self.losses.append(float(learner.step(x, target).loss))
-                if single:
-                    self.path.append(self.network.flat.item())
+            with self.threads():
+                for x, target in islice(batches, (epoch - done) * per_epoch):
+                    self.losses.append(float(learner.step(x, target)))
+                    if single:
+                        self.path.append(self.network.flat.item())
             self.train_seconds += time.perf_counter() - started
             self._snapshot(done := int(epoch), self._epoch_loss())
             if progress:

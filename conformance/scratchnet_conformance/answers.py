@@ -46,10 +46,12 @@ def compare(yours: Array, answer: Answer) -> Outcome:
         return Outcome(math.inf, math.inf)
     if not yours.size:
         return Outcome(0.0, math.inf)
-    used = float((np.abs(yours - answer.value) / answer.bound).max())
+    scratch = np.subtract(yours, answer.value, out=np.empty(yours.shape))
+    used = float(np.divide(np.abs(scratch, out=scratch), answer.bound, out=scratch).max())
     if not used <= 1:
         used = float(shares(yours, answer).max())
-    sharpest = float(np.fmax.reduce(np.abs(answer.value) / answer.bound, axis=None))
+    np.divide(np.abs(answer.value, out=scratch), answer.bound, out=scratch)
+    sharpest = float(np.fmax.reduce(scratch, axis=None))
     return Outcome(used, 1 / sharpest if sharpest > 1 else math.inf)
 
 

@@ -161,7 +161,8 @@ class Baseline:
     def _stored(self) -> Entries:
         tensors, header = decode(self.path, "baseline", FORMAT_VERSION)
         require("checksums" in header, f"{self.path}: this is not a scratchnet baseline")
-        entries = {key: {} for key in header["checksums"]} | _grouped(tensors)
+        entries: Entries = {key: {} for key in header["checksums"]}
+        entries |= _grouped(tensors)
         for key, entry in entries.items():
             whole = _checksum(entry) == header["checksums"].get(key)
             require(whole, f"{self.path}: the entry for {key} is damaged; record it again")

@@ -101,7 +101,7 @@ def check_training(
     `like` is a milestone's name, or a torch module with `loss`, `optimizer` and `batches`.
     """
     __tracebackhide__ = True
-    details = {"loss": loss, "optimizer": optimizer, "batches": batches}
+    details: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "batches": batches}
     details |= {"options": options, "example": example}
     common = dtype, device, accept, seed, profile
     return _run(make_request("check_training", {"train": train}, like, details, *common))

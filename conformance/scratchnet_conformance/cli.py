@@ -36,7 +36,12 @@ def _finish(result: dict[str, Any], as_json: bool, messages: list[str]) -> None:
         emit_json(result)
     else:
         for test in result.get("tests", ()):
-            notable = [c for c in test["checks"] if c["verdict"] != "pass" or c["torch_side_off"]]
+            failed = test["outcome"] == "failed"
+            notable = [
+                c
+                for c in test["checks"]
+                if c["torch_side_off"] or (failed and c["verdict"] != "pass")
+            ]
             if lines := [*filter(None, [test["error"]]), *(check["text"] for check in notable)]:
                 say(test["id"], *lines, "")
         console.print(renderable(result))

@@ -56,10 +56,9 @@ class Comparison:
     def _weights(self) -> dict[str, Array]:
         return copy.deepcopy(self.run.network.parameters)
 
-    def _hold_to_the_bound(self, index: int, batch: Batch, before: Any, result: Any) -> None:
+    def _hold_to_the_bound(self, index: int, batch: Batch, before: Any, loss: Any) -> None:
         """Loss and gradients at NumPy's own weights, where no drift can enter."""
-        grads = dict(zip(before, result.gradients))
-        step = Step(0, before, np.asarray(result.loss), {}, grads)
+        step = Step(0, before, np.asarray(loss), {}, self.run.network.gradients)
         case = replace(self.case, batches=[batch])
         lockstep = Lockstep(self.twin, case, [batch], {}, self.device, self.dtype)
         answers = lockstep.answers(0, step)
@@ -73,13 +72,13 @@ class Comparison:
         for index, batch in enumerate(self.run.batches()):
             before = self._weights() if index in spots else None
             started = time.perf_counter()
-            result = self.learner.step(*batch)
+            mine = self.learner.step(*batch)
             self.seconds["numpy"] += time.perf_counter() - started
             if before:
-                self._hold_to_the_bound(index, batch, before, result)
+                self._hold_to_the_bound(index, batch, before, mine)
             loss = self.free.advance(batch)
             if index in measured:
-                self.free.measure(index + 1, float(result.loss), loss, self.run.network.parameters)
+                self.free.measure(index + 1, float(mine), loss, self.run.network.parameters)
             yield index + 1
         self.seconds["torch"] = self.free.seconds
 

@@ -102,7 +102,8 @@ def read_answers(bound: Bound, tensors: dict[str, tuple[Tensor, str]], dtype: st
     for (name, (_, stage)), value, error in zip(tensors.items(), arrays, arrays[len(values) :]):
         if dtype != "float64" and not np.abs(value).max(initial=0) < largest:
             value = np.where(np.abs(value) < largest, value, np.nan)
-        answers[name] = Answer(value, np.asarray(np.fmin(error + bound.tiny, np.inf)), stage)
+        error = np.asarray(np.maximum(error, bound.tiny))
+        answers[name] = Answer(value, np.fmin(error, np.inf, out=error), stage)
     return answers
 
 

@@ -1,5 +1,6 @@
 """Choosing examples. A space names each choice and lists its values, the simplest first."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def hypothesize(space: Space, count: int, seed: int, attempt: Callable[[Draw], b
 
     choices = {name: st.sampled_from(values) for name, values in space.items() if len(values) > 1}
     certain = {name: values[0] for name, values in space.items()}
-    seeds = st.integers(0, 2**32 - 1)
+    seeds, turns = st.integers(0, 2**32 - 1), itertools.count(0, 1009)
     raw = arrays(np.float64, st.integers(1, 12), elements=st.floats(-1e4, 1e4))
 
     class Enough(BaseException):
@@ -57,7 +58,8 @@ def hypothesize(space: Space, count: int, seed: int, attempt: Callable[[Draw], b
     )
     @hypothesis.given(draws())
     def run(draw: Draw) -> None:
-        if not attempt(draw):
+        # Hypothesis often changes one choice and keeps the seed; new numbers tell more.
+        if not attempt(draw | {"seed": draw["seed"] + next(turns)}):
             raise Enough
 
     try:

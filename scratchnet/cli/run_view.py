@@ -98,9 +98,11 @@ def _accuracies(run: Run) -> None:
 
 def _neuron(run: Run, when: str) -> None:
     x, target = run.data.batch(slice(1), run.recipe)
-    result, last = run.learner().differentiate(x, target), run.network.layers[0]
-    z = f"z {last.op.forward(x, *last.parameters)[0].item():.4g}, " if not run.recipe.hidden else ""
-    say(f"{when}: {z}p {probabilities(run, result.output).item():.3f}, loss {result.loss:.3f}")
+    loss, first = run.learner().differentiate(x, target), run.network.layers[0]
+    z = "" if run.recipe.hidden else f"z {first.op.forward(x, *first.parameters)[0].item():.4g}, "
+    say(
+        f"{when}: {z}p {probabilities(run, run.outputs(run.data.train)).item():.3f}, loss {loss:.3f}"
+    )
 
 
 def _is_neuron(run: Run) -> bool:

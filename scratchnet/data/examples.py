@@ -24,7 +24,7 @@ class Examples:
         return len(self.x)
 
     def inputs(self, rows: slice | Array, dtype: str) -> Array:
-        x = self.x[rows].astype(dtype)
+        x = (self.x[rows] if isinstance(rows, slice) else self.x.take(rows, 0)).astype(dtype)
         if self.full_scale != 1:
             x /= self.full_scale
         return x

@@ -101,7 +101,8 @@ def read_csv(path: Path) -> tuple[Array, Array]:
             raise InputError("no line holds an image: expected a label and 784 pixels on each")
         separator, width = _separator(first[1]), len(_cells(first[1]))
         label_at, pixels_at = _columns(header, width)
-        images, labels = [], []
+        images: list[Array] = []
+        labels: list[Array] = []
         rows = chain([first], lines)
         while chunk := list(islice(rows, CHUNK)):
             require(len(labels) * CHUNK < MAX_IMAGES, f"more than {MAX_IMAGES:,} images")

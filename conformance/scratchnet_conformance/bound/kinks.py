@@ -19,7 +19,7 @@ lenient = partial(rule, table=LENIENT_RULES)
 
 
 def _near(bound: Bound, distance: Tensor, error: Any) -> Tensor:
-    near = ~(distance.abs() > error)
+    near: Tensor = ~(distance.abs() > error)
     bound.kinks.append(near.any())
     return near
 
@@ -130,11 +130,11 @@ def position(bound: Bound, op: Any, x: Tensor, *args: Any) -> Any:
 @lenient("max_pool2d_with_indices_backward")
 def max_pool_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, *form: Any) -> Tensor:
     """Each tied maximum may take any share of its window's gradient."""
-    kernel, stride, padding, dilation = ((side * 2)[:2] for side in map(list, form[:4]))
+    kernel, stride, padding, dilation = ((side * 2)[:2] for side in map(tuple, form[:4]))
     stride = stride or kernel
     (height, width), planes = x.shape[-2:], x.numel() // math.prod(x.shape[-2:])
     # Pad far enough for the last window, which ceil_mode lets hang over the edge.
-    full = [(g.shape[i] - 1) * stride[i] + dilation[i] * (kernel[i] - 1) + 1 for i in (-2, -1)]
+    full = tuple((g.shape[i] - 1) * stride[i] + dilation[i] * (kernel[i] - 1) + 1 for i in (-2, -1))
     pads = (padding[1], full[1] - width - padding[1], padding[0], full[0] - height - padding[0])
 
     def windows(values: Tensor, fill: float) -> Tensor:

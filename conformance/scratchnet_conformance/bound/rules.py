@@ -262,11 +262,21 @@ def scatter(
 
 
 def _product_error(bound: Bound, product: Any, a: Tensor, b: Tensor, terms: int) -> Tensor:
-    """|a| err(b) + err(a) (|b| + err(b)) + (n + 4) eps |a| |b|, in two products."""
-    size_b, error_b = b.abs(), bound.error(b)
-    spread = torch.add(error_b, size_b, alpha=(terms + ULPS) * bound.eps)
-    error: Tensor = product(a.abs(), spread)
-    return error.add_(product(bound.error(a), size_b.add_(error_b))).add_(bound.underflow)
+    """|a| err(b) + err(a) (|b| + err(b)) + (n + 4) eps |a| |b|"""
+    growth, size_a, size_b = (terms + ULPS) * bound.eps, a.abs(), b.abs()
+    # An input's error is a fixed share of its size, so one product does for both terms.
+    share, stretch = growth + bound.rounding, 1 + bound.rounding
+    if bound.is_input(a) and bound.is_input(b):
+        error = product(size_a, size_b).mul_(share + bound.rounding * stretch)
+    elif bound.is_input(a):
+        error = product(size_a, size_b.mul_(share).add_(bound.error(b), alpha=stretch))
+    elif bound.is_input(b):
+        error = product(size_a.mul_(share).add_(bound.error(a), alpha=stretch), size_b)
+    else:
+        error_b = bound.error(b)
+        error = product(size_a, torch.add(error_b, size_b, alpha=growth))
+        error += product(bound.error(a), size_b.add_(error_b))
+    return torch.add(error, bound.underflow, out=error)
 
 
 def _bias_error(bound: Bound, bias: Tensor, terms: int) -> Tensor:

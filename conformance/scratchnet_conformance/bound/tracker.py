@@ -52,6 +52,10 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((size,), (1,), 0)
 
 
+def _fills_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 class Bound(TorchDispatchMode):
     """Errors are those of a computation in `dtype`, whatever the order of its sums.
 
@@ -60,7 +64,7 @@ class Bound(TorchDispatchMode):
     """
 
     def __init__(self, dtype: str, lenient: bool = False, centred: bool = True) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         limits = np.finfo(dtype)
         self.eps, self.tiny = float(limits.eps), float(limits.tiny)
         self.rounding, self.underflow = ULPS * self.eps, ULPS * self.tiny
@@ -85,6 +89,11 @@ class Bound(TorchDispatchMode):
             buffer = _whole(value).double().abs().mul_(self.rounding).nan_to_num_(0.0, 0.0)
             storage.rounding_error = buffer
         return buffer.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def is_input(self, value: Tensor) -> bool:
+        return value.dtype is torch.float64 and "rounding_error" not in vars(
+            value.untyped_storage()
+        )
 
     def track(self, value: Tensor, error: Tensor) -> Tensor:
         """Attach an error, which nothing else may refer to, to a newly made tensor."""
@@ -134,6 +143,8 @@ def _in_place(functional: Any, bound: Bound, op: Any, target: Tensor, *args: Any
     if bound.counts_steps and target.dtype is torch.float32:
         return op(target, *args, **kw)  # the step counter, which is exact
     result = bound.__torch_dispatch__(functional, (), (target, *args), kw)
+    if is_real(target) and _layout(result) == _layout(target) and _fills_storage(target):
+        return bound.track(target.copy_(result), bound.error(result))  # hands the buffer over
     return RULES["copy_"](bound, torch.ops.aten.copy_.default, target, result)
 
 

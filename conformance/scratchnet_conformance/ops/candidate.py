@@ -100,7 +100,7 @@ class Candidate:
         """Returns the cache, and each array that was lent with what it held."""
         arrays = {name: self._give(case, name, array) for name, array in case.inputs.items()}
         keywords = {name: case.options.get(name) for name in case.passed}
-        extras = {k: self._give(case, k, v) for k, v in keywords.items() if hasattr(v, "ndim")}
+        extras = {k: self._give(case, k, v) for k, v in keywords.items() if type(v) is np.ndarray}
         lent = {k: (v, v.tobytes()) for k, v in (arrays | extras).items() if k not in case.updated}
         function = self.forward_function
         returned = call("forward", "forward", function, *arrays.values(), **keywords | extras)
@@ -170,8 +170,8 @@ class Candidate:
             self._run(case, answers, yours, trial)
         except Breakage as breakage:
             trial.breakage = trial.breakage or breakage
-        if case.drop_rate is not None and np.shape(yours.get("output")) == case.upstream[0].shape:
-            kept = yours["output"] != 0
+        kept = yours["output"] != 0 if case.drop_rate is not None and yours else None
+        if case.drop_rate is not None and kept is not None and kept.shape == case.upstream[0].shape:
             answers = {name: replace(a, value=a.value * kept) for name, a in answers.items()}
             try:
                 _check_mask(kept, case.drop_rate)
@@ -181,8 +181,8 @@ class Candidate:
         if trial.judge(yours, answers).wrong and case.drop_rate is None and (found := lenient()):
             wider, tied = found
             for name in tied:
-                mine, strict = yours.get(f"grad {name}"), answers[f"grad {name}"]
-                comparable = mine is not None and mine.shape == strict.value.shape
+                mine, strict = yours.get(f"grad {name}", np.empty(0)), answers[f"grad {name}"]
+                comparable = mine.shape == strict.value.shape
                 if comparable and not _same_tied_totals(mine, strict, case.inputs[name]):
                     wider = wider | {f"grad {name}": strict}
             wrong = trial.moments[0].wrong

@@ -49,7 +49,7 @@ def _simplified(exam: "Exam", trial: Trial) -> Trial:
         return trial  # rounding would break the rows' sum of 1
     for index, g in enumerate(trial.case.upstream):
         before, after = trial.case.upstream[:index], trial.case.upstream[index + 1 :]
-        plainer = (simple for simple in _simpler(g, True) if simple.any())
+        plainer: Iterator[Array] = (simple for simple in _simpler(g, True) if simple.any())
         trial = first_that_fails(
             replace(trial.case, upstream=[*before, s, *after]) for s in plainer
         )

@@ -26,13 +26,13 @@ def _rows(shape: Shape) -> Shape:
 
 def _saturated(rng: Generator, shape: Shape) -> Array:
     far = rng.choice(SATURATING, shape) * _sign(rng, shape)
-    return _normal(rng, shape) + far * (rng.random(shape) < 0.8)
+    return np.asarray(_normal(rng, shape) + far * (rng.random(shape) < 0.8))
 
 
 def _flat(rng: Generator, shape: Shape, ripple: float) -> Array:
     """Constant along rows or along columns, so that either kind of normalisation meets it."""
     levels = _rows(shape) if rng.random() < 0.5 else shape[1:]
-    return 3 * _normal(rng, levels) + ripple * _normal(rng, shape)
+    return np.asarray(3 * _normal(rng, levels) + ripple * _normal(rng, shape))
 
 
 FILLS: dict[str, Callable[[Generator, Shape], Array]] = {

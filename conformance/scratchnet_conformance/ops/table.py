@@ -271,4 +271,4 @@ OPS = {
     ),
 }
 # torch has no default for these, or one that guesses.
-REQUIRED = {"kernel_size": 2, "dim": -1}
+REQUIRED: Options = {"kernel_size": 2, "dim": -1}

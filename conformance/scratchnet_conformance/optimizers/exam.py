@@ -126,7 +126,9 @@ class Exam(Examination):
 
     def _hyper(self, chosen: dict[str, Any]) -> dict[str, Any]:
         numbers = {k: v for k, v in self.accepted.items() if v is not None}
-        hyper = {name: value for name, value in numbers.items() if name in self.defaults}
+        hyper: dict[str, Any] = {
+            name: value for name, value in numbers.items() if name in self.defaults
+        }
         if "betas" in self.defaults:
             beta1, beta2 = self.defaults["betas"]
             hyper["betas"] = numbers.get("beta1", beta1), numbers.get("beta2", beta2)

@@ -58,7 +58,7 @@ def _sgd(u: Update) -> Tensor:
         u.state["velocity"] = velocity = before * momentum + g * share
         ahead = before if "stale velocity" in u.on else velocity
         g = g + ahead * momentum if u.hyper["nesterov"] else ahead
-    return g if inside else g * lr  # type: ignore[no-any-return]
+    return g if inside else g * lr
 
 
 def _adam(u: Update) -> Tensor:

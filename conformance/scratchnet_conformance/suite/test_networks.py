@@ -79,8 +79,7 @@ def _whole(learner: Learner, x: Array, target: Array) -> Iterator[bool]:
     def train(params: dict[str, Array], batches: Any) -> Any:
         network.load(params)
         for batch in batches:
-            step = learner.step(*batch)
-            yield step.loss, network.parameters, dict(zip(params, step.gradients))
+            yield learner.step(*batch), network.parameters, network.gradients
 
     yield _decided(
         check_training,
@@ -95,8 +94,8 @@ def _whole(learner: Learner, x: Array, target: Array) -> Iterator[bool]:
 
 def _by_layer(learner: Learner, x: Array, target: Array) -> Iterator[bool]:
     """Each layer from the inputs that the network gave it, so that depth loosens nothing."""
-    signals = learner.differentiate(x, target).signals
-    for layer, upstream in zip(learner.network.layers, signals):
+    learner.differentiate(x, target)
+    for layer, upstream in zip(learner.network.layers, learner.signals):
         example = dict(zip(("x", "weight", "bias"), (x, *layer.parameters)), upstream=upstream)
         yield _decided(check_op, *layer.op, **TWINS[layer.name], example=example, dtype=x.dtype)
         x = layer.op.forward(x, *layer.parameters)[0]

@@ -9,7 +9,7 @@ import pytest
 from scratchnet.data.examples import Batch
 from scratchnet.learner import Learner, build_network
 from scratchnet.network import Network
-from scratchnet.ops import Array, Op, linear_backward
+from scratchnet.ops import Array, Op, linear_input_gradient
 from scratchnet.training import Run
 
 stage = pytest.mark.scratchnet_stage
@@ -22,8 +22,8 @@ def as_op(network: Network) -> Op:
         return network.forward(x)
 
     def backward(upstream: Array, caches: Any) -> Any:
-        gradients, signals = network.backward(upstream, caches)
-        return linear_backward(signals[0], caches[0])[0], *gradients
+        signals = network.backward(upstream, caches)
+        return linear_input_gradient(signals[0], caches[0]), *network.gradients.values()
 
     return Op(forward, backward)
 
@@ -35,7 +35,6 @@ def as_loop(run: Run) -> Callable[..., Iterator[Any]]:
         network.load(params)
         learner = Learner(network, recipe, len(batches))
         for x, target in batches:
-            step = learner.step(x, target)
-            yield step.loss, network.parameters, dict(zip(params, step.gradients))
+            yield learner.step(x, target), network.parameters, network.gradients
 
     return train

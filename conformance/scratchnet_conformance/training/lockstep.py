@@ -56,7 +56,7 @@ def backward_slips(model: nn.Module) -> Iterator[tuple[Accepted, str, str]]:
             yield (
                 {f"{slope}: {place}": None},
                 "mask" if masked else kind,
-                f"{whose} derivative {text}",
+                f"{whose} slope {text}",
             )
 
 
@@ -144,7 +144,7 @@ class Lockstep:
                     self.torch_side_off = torch_side_note(name, self.dtype, device, outcome.used)
 
     def answers(self, index: int, step: Step | None) -> Answers:
-        """Without a `step` torch goes on from its own weights, and the bound from its own errors."""
+        """Without a `step`, torch goes on from its own weights and errors."""
         side, bound, batch = self.side, self.bound, self.batches[index]
         if step:
             side.load(step.before)
@@ -155,7 +155,7 @@ class Lockstep:
         side.update(step and step.grads)
         for name, p in real.items():
             if name in side.trained or not step or name in step.after:
-                move = bound.track(torch.sub(p.detach(), before[name]), bound.error(p).clone())
+                move = bound.track(before[name].neg_().add_(p.detach()), bound.error(p).clone())
                 found[f"update {name}"] = move, "update"
         answers = read_answers(bound, found, self.dtype)
         if step:

@@ -46,11 +46,6 @@ def twin_of(run: Run) -> Twin:
         twin = TWINS[run.name]() if recipe.lr == base.lr else TWINS[run.name](recipe.lr)
         if next(twin.model.parameters()).shape[1] == run.data.inputs:
             return twin
-    hyper: dict[str, Any] = {"lr": recipe.lr}
-    if recipe.momentum:
-        hyper.update(momentum=recipe.momentum, nesterov=recipe.nesterov)
-    if recipe.weight_decay is not None:
-        hyper.update(weight_decay=recipe.weight_decay)
     return custom(
         stack(run.network.sizes, recipe.activation, recipe.output, recipe.bias),
         recipe.loss,
@@ -59,7 +54,7 @@ def twin_of(run: Run) -> Twin:
         cosine=recipe.schedule == "cosine",
         descended_share=recipe.descended_share,
         loss_offset=recipe.loss_offset,
-        **hyper,
+        **recipe.hyper,
     )
 
 

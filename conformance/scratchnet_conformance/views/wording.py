@@ -13,7 +13,7 @@ HEADINGS = (
     "f32",
 )
 LEGEND = (
-    "examples: inputs or steps tried. bound: largest share of the rounding bound used.\n"
+    "examples: inputs or steps tried. bound: most of the rounding bound used.\n"
     "f64, f32: smallest relative error that would have been seen in every tensor."
 )
 
@@ -60,4 +60,4 @@ def headline(result: dict[str, Any]) -> str:
     if result["set_aside"]:
         counts += f"; {result['set_aside']} undecided checks set aside, not counted above"
     off = ". torch's own results missed the bound: see the notes" * result["torch_side_off"]
-    return (counts or "no check ran") + off
+    return f"{counts or 'no check ran'}{off}"
