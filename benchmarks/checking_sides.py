@@ -1,9 +1,6 @@
 """The contenders of the checking benchmarks. Each returns timed work, which returns its units."""
 
-import contextlib
-import io
 from functools import partial
-from itertools import islice
 
 import numpy as np
 

@@ -21,6 +21,7 @@ from .answers import Answer
 from .conventions import spell
 from .ops.candidate import Case as OpCase
 from .optimizers.candidate import Case as OptimizerCase
+from .report import Report
 from .request import Request, declared
 from .training.candidate import Case as TrainingCase
 
@@ -40,7 +41,7 @@ RECORDS: dict[str, type] = {
 def digest(array: Array) -> Array:
     """Evenly spaced elements, then sums of blocks that between them cover every element."""
     if array.size <= 2 * DIGEST:
-        return array
+        return np.asarray(array)
     flat = array.astype(np.float64).ravel()
     starts = np.arange(DIGEST) * flat.size // DIGEST
     # Stepping further into each block keeps the samples out of any one column.
@@ -175,10 +176,14 @@ class Baseline:
         self.checks_in_test += 1
         return f"{self.test} #{self.checks_in_test}"
 
-    def add(self, key: str, request: Request, records: list[Any], device: str) -> None:
+    def add(self, key: str, request: Request, records: list[Any], report: Report) -> None:
         pools: dict[str, list[Array]] = {}
         made_with = {name: version(name) for name in ("scratchnet", "torch", "numpy")}
-        made_with |= {"python": platform.python_version(), "device": device}
+        made_with |= {
+            "python": platform.python_version(),
+            "device": report.device,
+            "data": report.data,
+        }
         index = {
             "asked": signature(request),
             "made with": made_with,

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import settings
 from .isolation import isolated
-from .replay import replay
+from .replay import record, replay
 from .report import Mismatch, Report
 from .request import Request, make_request
 
@@ -27,7 +27,7 @@ def _run(request: Request) -> Report:
             with examining(request) as exam:
                 examine(exam, report)
                 if baseline and report.passed:
-                    baseline.add(key, request, exam.record(), report.device)
+                    record(request, exam.record(), baseline, key, report)
     report.seconds = time.perf_counter() - started
     if settings.current.listener:
         settings.current.listener(report)

@@ -4,7 +4,6 @@ import copy
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,8 @@ from .training.problem import twin_of
 from .training.side import Side
 from .trial import Trial
 
-SPOT_CHECKS = 60  # steps that are also held to the bound: the first third, then evenly spaced
+# Steps that are also held to the bound: the opening ones whole, then evenly spaced gradients.
+OPENING, SPREAD = 20, 40
 
 
 def _outputs(side: Side, examples: Examples) -> Array:
@@ -38,7 +38,7 @@ def _outputs(side: Side, examples: Examples) -> Array:
 
 
 def _spots(steps: int) -> set[int]:
-    return {*range(SPOT_CHECKS // 3), *np.linspace(0, steps - 1, 2 * SPOT_CHECKS // 3).astype(int)}
+    return {*range(OPENING), *np.linspace(0, steps - 1, SPREAD).astype(int)}
 
 
 class Comparison:
@@ -47,6 +47,7 @@ class Comparison:
         self.twin, self.learner = twin_of(run), run.learner()
         self.case = Case(self._weights(), list(run.network.parameters), [])
         self.free = FreeRun(self._side, run.recipe.seed)
+        self.lockstep = Lockstep(self.twin, self.case, {}, device, self.dtype, run.steps)
         self.trial = Trial(None, self.dtype)
         self.seconds = {"numpy": 0.0, "torch": 0.0}
 
@@ -57,14 +58,13 @@ class Comparison:
         return copy.deepcopy(self.run.network.parameters)
 
     def _hold_to_the_bound(self, index: int, batch: Batch, before: Any, loss: Any) -> None:
-        """Loss and gradients at NumPy's own weights, where no drift can enter."""
-        step = Step(0, before, np.asarray(loss), {}, self.run.network.gradients)
-        case = replace(self.case, batches=[batch])
-        lockstep = Lockstep(self.twin, case, [batch], {}, self.device, self.dtype)
-        answers = lockstep.answers(0, step)
-        if not lockstep.diverged(answers["loss"]):
-            kept = {name: answer for name, answer in answers.items() if answer.stage != "update"}
-            self.trial.judge(step.results(), kept, index + 1)
+        """At NumPy's own weights, where no drift can enter."""
+        step = Step(index, before, np.asarray(loss), self._weights(), self.run.network.gradients)
+        answers = self.lockstep.answers(batch, step)
+        if index >= OPENING:  # torch's optimiser has missed the steps between
+            answers = {name: answer for name, answer in answers.items() if answer.stage != "update"}
+        if not self.lockstep.diverged(answers["loss"]):
+            self.trial.judge(step.results(), answers, index + 1)
 
     def steps(self) -> Iterator[int]:
         spots, total = _spots(self.run.steps), self.run.steps
@@ -87,9 +87,7 @@ class Comparison:
         if trial.moments:
             where = f"at step {trial.moments[0].step}, {trial.culprit}"
             return "fault", f"The gap is not rounding: {where} is outside the rounding bound."
-        checked = (
-            f"loss and gradients stayed inside the rounding bound at {trial.steps} spot checks"
-        )
+        checked = f"all {trial.steps} spot checks are inside the rounding bound"
         if not all(math.isfinite(curve[-1]) for curve in free.curves.values()):
             return "undecided", "The run diverged, so the gap says nothing. Try a lower rate."
         if free.exceeded_at is None:

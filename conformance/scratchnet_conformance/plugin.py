@@ -10,8 +10,8 @@ import pytest
 from . import settings
 
 MARKERS = {
-    "scratchnet_milestone(name)": "the milestone that a test checks",
-    "scratchnet_stage(name)": "ops, optimizers, networks, gradients, trajectory or data",
+    "scratchnet_milestone(name=...)": "the milestone that a test checks",
+    "scratchnet_stage(name=...)": "ops, optimizers, networks, gradients, trajectory or data",
     "scratchnet_needs_torch": "left out when a baseline is recorded or replayed",
 }
 
@@ -43,7 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _marked(item: pytest.Item, name: str) -> str | None:
     marker = item.get_closest_marker(f"scratchnet_{name}")
-    return str(marker.args[0]) if marker and marker.args else None
+    return marker.kwargs.get("name") if marker else None
 
 
 class Collector:

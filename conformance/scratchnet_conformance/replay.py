@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
+from scratchnet.errors import require
+
 from .answers import Answer, Answers, Results, agrees
 from .baseline import Baseline, digest
 from .conventions import spell
@@ -18,34 +20,34 @@ from .trial import Trial
 from .verdict import Survey, conclude, locate, observed_cause
 
 
-def _trial(request: Request, record: dict[str, Any]) -> Trial:
-    case, accepted = record["case"], request.accepted
+def _trial(request: Request, stored: dict[str, Any]) -> Trial:
+    case, accepted = stored["case"], request.accepted
     if request.check == "check_op":
-        answers = record["answers"]
-        lenient = answers | record["lenient"], record["tied"]
-        candidate = Candidate(request, {name: accepted[name] for name in record["conventions"]})
+        answers = stored["answers"]
+        lenient = answers | stored["lenient"], stored["tied"]
+        candidate = Candidate(request, {name: accepted[name] for name in stored["conventions"]})
         return candidate.trial(case, answers, lambda: lenient)
     if request.check == "check_optimizer":
-        return follow(request, accepted, case, lambda index, _: record["steps"][index], {})
+        return follow(request, accepted, case, lambda index, _: stored["steps"][index], {})
 
     def reference(step: Step) -> tuple[Results, Answers]:
         results = {name: digest(array) for name, array in step.results().items()}
-        answers = record["steps"][step.index]
+        answers = stored["steps"][step.index]
         unyielded = {f"update {name}" for name in case.params if name not in step.after}
         return results, {name: a for name, a in answers.items() if name not in unyielded}
 
     return Loop(request, accepted, case).follow(reference, {})
 
 
-def survey_of(request: Request, records: list[dict[str, Any]]) -> Survey:
+def _survey(request: Request, records: list[dict[str, Any]]) -> Survey:
     survey = Survey()
-    for record in records:
-        survey.add(_trial(request, record))
+    for stored in records:
+        survey.add(_trial(request, stored))
     return survey
 
 
-def _answers(record: dict[str, Any]) -> Iterator[tuple[Any, Answer]]:
-    for index, answers in enumerate(record.get("steps") or [record["answers"]]):
+def _answers(stored: dict[str, Any]) -> Iterator[tuple[Any, Answer]]:
+    for index, answers in enumerate(stored.get("steps") or [stored["answers"]]):
         yield from (((index, name), answer) for name, answer in answers.items())
 
 
@@ -58,14 +60,14 @@ def _which_side_moved(request: Request, records: list[Any], then: str, report: R
     from .live import examine, examining
 
     with examining(request) as exam:
-        today = [exam.answers_today(record) for record in records]
+        today = [exam.answers_today(stored) for stored in records]
         now = version("torch")
         pairs = ((dict(_answers(old)), dict(_answers(new))) for old, new in zip(records, today))
         if all(k in old and agrees(a.value, old[k]) for old, new in pairs for k, a in new.items()):
             report.witness = f"Your code moved: torch {now} still gives the recorded answers."
             examine(exam, live := Report(report.subject, report.dtype, report.device, report.seed))
             report.cause, report.snippet = live.cause, live.snippet
-        elif survey_of(request, today).failures:
+        elif _survey(request, today).failures:
             report.witness = (
                 f"Both sides moved: torch {now} agrees with neither you nor torch {then}."
             )
@@ -76,11 +78,22 @@ def _which_side_moved(request: Request, records: list[Any], then: str, report: R
             )
 
 
+def record(
+    request: Request, records: list[Any], baseline: Baseline, key: str, report: Report
+) -> None:
+    """Only what would replay as a pass is worth storing."""
+    conclude(_survey(request, records), rehearsal := Report(report.subject, report.dtype, "", 0))
+    require(
+        rehearsal.passed, f"{key} cannot be recorded: a baseline's few examples give {rehearsal}"
+    )
+    baseline.add(key, request, records, report)
+
+
 def replay(request: Request, baseline: Baseline, key: str, report: Report) -> None:
     records, made_with = baseline.fetch(key, request)
     report.device = f"baseline from torch {made_with['torch']} on {made_with['device']}"
-    report.accept = spell(request.accepted)
-    conclude(survey := survey_of(request, records), report)
+    report.accept, report.data = spell(request.accepted), made_with["data"]
+    conclude(survey := _survey(request, records), report)
     if survey.failures:
         trial = survey.telling
         locate(trial, report)

@@ -25,7 +25,9 @@ class _Watcher:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         def wanted(item: pytest.Item) -> bool:
             marker = item.get_closest_marker("scratchnet_milestone")
-            return not self.milestones or (marker is not None and marker.args[0] in self.milestones)
+            return not self.milestones or (
+                marker is not None and marker.kwargs["name"] in self.milestones
+            )
 
         items[:] = filter(wanted, items)
 

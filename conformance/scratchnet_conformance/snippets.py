@@ -47,8 +47,8 @@ def _reference(value: Any, role: str, imports: list[str]) -> str:
 def snippet(request: Request, accepted: Accepted, **extra: Any) -> str:
     imports = [f"from scratchnet_conformance import {request.check}"]
     arguments = [_reference(value, role, imports) for role, value in request.functions.items()]
-    origins = {getattr(value, "origin", None) for value in request.functions.values()}
-    if len(origins) == 1 and (origin := origins.pop()):
+    origin, *others = (getattr(value, "origin", None) for value in request.functions.values())
+    if origin and all(other is origin for other in others):
         adapter, parts, keywords = origin
         inner = [_reference(value, role, imports) for role, value in parts.items()]
         if all(name != role for name, role in zip(inner, parts)):

@@ -2,6 +2,7 @@
 
 import math
 import platform
+import sys
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -55,9 +56,9 @@ def _columns(test: Facts) -> tuple[str, ...]:
 
 
 def _counted(test: Facts) -> list[Facts]:
-    """A test that drew many networks may pass though some were too deep to decide."""
-    passed = test["outcome"] == "passed" and any(c["verdict"] == "pass" for c in test["checks"])
-    return [check for check in test["checks"] if not passed or check["verdict"] != "undecided"]
+    """A passing test may have caught a Mismatch: it expected one, or drew an undecidable case."""
+    passed = test["outcome"] == "passed"
+    return [check for check in test["checks"] if not passed or check["verdict"] == "pass"]
 
 
 def _row(name: str, tests: list[Facts]) -> Facts:
@@ -68,7 +69,7 @@ def _row(name: str, tests: list[Facts]) -> Facts:
     row |= {column: _worst([v for place, v in cells if place == column]) for column in COLUMNS}
     row["examples"] = sum(check["steps"] or check["examples"] for check in checks) or None
     # JSON spells an infinite share as null.
-    shares = [math.inf if check["used"] is None else check["used"] for check in checks]
+    shares = [sys.float_info.max if check["used"] is None else check["used"] for check in checks]
     row["used"] = max(shares, default=None)
     row["resolution"] = {
         dtype: coarsest([c["resolution"] or math.inf for c in checks if c["dtype"] == dtype])
@@ -86,7 +87,7 @@ def summarise(tests: list[Facts], settings: Settings, finished: bool) -> Facts:
     tests = sorted(tests, key=lambda test: test["id"])
     checks = [check for test in tests for check in test["checks"]]
     groups: dict[str, list[Facts]] = {}
-    for test in tests:
+    for test in (test for test in tests if _counted(test) or not test["checks"]):
         groups.setdefault(_group(test), []).append(test)
     order = [*(name for name in MILESTONES if name in groups), *groups]
     outcomes = [test["outcome"] for test in tests]

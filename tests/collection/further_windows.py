@@ -145,7 +145,7 @@ def average_pool_as_two_matrices():
     return op(forward, lambda g, cache: cache[0].T @ g @ cache[1], like="avg_pool2d")
 
 
-@faulty("wrong-function", "memory-order", "other")
+@faulty("wrong-function", "memory-order", "other", "transpose")
 def conv_input_gradient_flips_the_kernel():
     """The kernel is rotated as for a full convolution, though the gradient is scattered."""
 

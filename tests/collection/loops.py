@@ -132,7 +132,12 @@ def mnist_one_column_at_a_time():
 @correct
 def mnist_float32():
     """Single precision throughout, with 784 inputs."""
-    return training(sgd_loop(0.3, SIGMOID), like="mnist-small", dtype="float32")
+    return training(
+        sgd_loop(0.3, SIGMOID),
+        like="mnist-small",
+        options={"schedule": "constant"},
+        dtype="float32",
+    )
 
 
 @correct

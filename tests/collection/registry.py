@@ -60,3 +60,22 @@ def load():
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{__package__}.{module.name}")
     return list(ENTRIES.values())
+
+
+def check(entry, **settings):
+    """The report of one entry, whatever its verdict."""
+    import scratchnet_conformance as checks
+
+    call = entry.build()
+    try:
+        return getattr(checks, call.check)(*call.args, **call.keywords | settings)
+    except checks.Mismatch as mismatch:
+        return mismatch.report
+
+
+def cause_is_true(entry, report):
+    """The kind "option" says that an option is mishandled, whether ignored or misused."""
+    kind = report.cause.kind
+    return bool(
+        entry.causes & ({"ignored-option", "misused-option"} if kind == "option" else {kind})
+    )

@@ -96,10 +96,14 @@ def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
 
 
 @formula("var_mean")
-def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def var_mean(
+    x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Any:
+    if isinstance(dim, bool):  # the overload without axes
+        dim, unbiased = None, dim
     centred = x - x.mean(dim, keepdim=True)
     total = (centred * centred).sum(dim, keepdim=keepdim)
-    count = x.numel() // total.numel() - (1 if correction is None else correction)
+    count = x.numel() // total.numel() - (unbiased if correction is None else correction)
     return total / count, x.mean(dim, keepdim=keepdim)
 
 

@@ -114,16 +114,18 @@ def either(bound: Bound, op: Any, condition: Tensor, a: Tensor, b: Tensor) -> Te
     return _span(bound, result, near, a, b)
 
 
-@lenient("max", "min")
-def position(bound: Bound, op: Any, x: Tensor, *args: Any) -> Any:
-    result = extreme(bound, op, x, *args)
-    if isinstance(result, tuple) and is_real(x):
-        top, index = result
-        kept = list(x.shape)
-        kept[args[0]] = 1
-        reach = bound.error(x) + bound.error(top).reshape(kept)
-        rivals = ((x - top.reshape(kept)).abs() <= reach).sum(args[0])
-        bound.track(index, (rivals > 1).double().reshape(index.shape))
+@lenient("max", "min", "sort", "topk")
+def position(bound: Bound, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """An index is in doubt where another element could have taken its place."""
+    result = extreme(bound, op, x, *args, **kwargs)
+    if isinstance(result, tuple) and is_real(x) and x.dim():
+        rest = args[name_of(op) == "topk" :]
+        dim = rest[0] if rest else kwargs.get("dim", -1)
+        top, index = (part if part.dim() == x.dim() else part.unsqueeze(dim) for part in result)
+        here, there = (t.movedim(dim, -1) for t in (top, x))
+        reach = bound.error(here).unsqueeze(-1) + bound.error(there).unsqueeze(-2)
+        rivals = ((here.unsqueeze(-1) - there.unsqueeze(-2)).abs() <= reach).sum(-1)
+        bound.track(index, (rivals > 1).double().movedim(-1, dim))
     return result
 
 

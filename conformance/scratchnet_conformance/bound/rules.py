@@ -182,7 +182,7 @@ def relu(bound: Bound, op: Any, x: Tensor) -> Tensor:
     return bound.track(op(x), (error + bound.tiny).masked_fill_(x < -error, 0.0))
 
 
-@rule("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
+@rule("threshold_backward", "leaky_relu_backward", "hardtanh_backward", "hardsigmoid_backward")
 def gate(bound: Bound, op: Any, upstream: Tensor, x: Tensor, *args: Any) -> Tensor:
     """Piecewise constant in x, taking torch's side of each kink."""
     return bound.rounded(op(upstream, x, *args), op(bound.error(upstream), x, *args).abs_())
@@ -193,7 +193,9 @@ def sign(bound: Bound, op: Any, x: Tensor) -> Any:
     return op(x)
 
 
-@rule("amax", "amin", "max", "min", "max_pool2d_with_indices", "adaptive_max_pool2d")
+@rule(
+    "amax", "amin", "max", "min", "sort", "topk", "max_pool2d_with_indices", "adaptive_max_pool2d"
+)
 def extreme(bound: Bound, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], Tensor):
         return pointwise(bound, op, x, *args, **kwargs)
@@ -229,6 +231,7 @@ def _terms_of_sum(name: str, result: Tensor, args: Any) -> int:
     *("_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward", "max_pool2d_with_indices_backward"),
     *("adaptive_max_pool2d_backward", "upsample_nearest1d_backward", "upsample_nearest2d_backward"),
     *("reflection_pad1d_backward", "reflection_pad2d_backward", "masked_scatter"),
+    *("upsample_bilinear2d_backward", "upsample_linear1d_backward"),
     *("replication_pad1d_backward", "replication_pad2d_backward"),
 )
 def accumulate(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -243,6 +246,15 @@ def accumulate(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     if "alpha" in kwargs:
         kwargs["alpha"] = abs(kwargs["alpha"])
     return bound.track(result, op(*spread, **kwargs).add_(bound.underflow))
+
+
+@rule("prod", "cumprod")
+def product_of_many(bound: Bound, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = op(x, *args, **kwargs)
+    if not is_real(x):
+        return result
+    largest = op(torch.add(bound.error(x), x.abs(), alpha=1 + bound.rounding), *args, **kwargs)
+    return bound.rounded(result, largest.sub_(result.abs()).abs_())
 
 
 @rule("scatter")

@@ -188,11 +188,10 @@ def _handler(op: Any, lenient: bool) -> Rule | None:
         return found
     if name in FORMULAS:
         return functools.partial(_composite, FORMULAS[name])
-    if name.endswith("_"):
-        functional = getattr(
-            getattr(torch.ops.aten, name[:-1], None), op._overloadname or "default"
-        )
-        return functools.partial(_in_place, functional)
+    if op._schema.is_mutable and name.endswith("_"):
+        packet = getattr(torch.ops.aten, name[:-1], None)
+        functional = getattr(packet, op._overloadname or "default", None)
+        return functools.partial(_in_place, functional) if functional else _unmodelled
     if torch.Tag.pointwise in op.tags:
         return RULES["pointwise"]
     if op in decomposition_table:

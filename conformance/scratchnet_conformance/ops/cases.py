@@ -42,6 +42,27 @@ def space_of(problem: Problem) -> Space:
     return space
 
 
+def roomy(problem: Problem, distinct: bool = True) -> Draw:
+    """Sizes at which every term shows: unequal ones, or equal ones with the default options."""
+    space = space_of(problem)
+    wanted = {f"size {axis}": 3 + distinct * (i % 2) for i, axis in enumerate(axes_of(problem))}
+    draw: Draw = {key: size for key, size in wanted.items() if size in space[key]}
+    defaults = {name: space[name][0] for name in problem.varied if not distinct}
+    return draw | defaults | {"stretch": None}
+
+
+def deliberate_draws(problem: Problem) -> list[Draw]:
+    """What must not be left to luck: each long axis, and each option alone, plain and extreme."""
+    space, plain = space_of(problem), roomy(problem, False) | roomy(problem)
+    draws: list[Draw] = [
+        {"stretch": stretch, "regime": "ordinary"} for stretch in stretches(problem)
+    ]
+    for option in [{}, *({name: value} for name in problem.varied for value in space[name][1:])]:
+        for regime in ("ordinary", "huge values", "whole numbers"):
+            draws.append(plain | option | {"regime": regime, "share": 1.0})
+    return draws
+
+
 def _options(problem: Problem, draw: Draw, accepted: Accepted) -> dict[str, Any]:
     row = problem.row
     options = {name: value for name, value in REQUIRED.items() if name in row.options}
@@ -110,7 +131,9 @@ def drawn_case(problem: Problem, draw: Draw, accepted: Accepted, dtype: str) -> 
             noise = rng.standard_normal(own.shape) / math.sqrt(math.prod(own.shape[1:]))
             array = own + 0.3 * noise
         else:
-            awkward = first is None or first.dtype.kind == "i" or rng.random() < 0.6
+            awkward = (
+                first is None or first.dtype.kind == "i" or rng.random() < draw.get("share", 0.6)
+            )
             array = _array(item, sizes, regime if awkward else "ordinary", rng, draw)
         near = regime == "near-equal operands" and item.kind in ("real", "constant")
         if near and first is not None and first.shape == array.shape:

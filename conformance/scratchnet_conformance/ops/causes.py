@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scratchnet.errors import InputError
+from scratchnet.ops import Array
 
-from ..answers import agrees, shares
+from ..answers import Answer, agrees, shares
 from ..bound import NoRule
 from ..factors import ENOUGH, Sample, clipping_cause, factor_cause, single_precision_cause
 from ..report import Cause
@@ -83,6 +84,9 @@ class Inquiry:
                 seen.append((trial, Sample(*pair, _suspects(trial.case, axes))))
         return seen
 
+    def _pair(self, trial: Trial) -> tuple[Array, Answer]:
+        return trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
+
     def _wrong(self) -> list[Trial]:
         return [t for t in self.fresh if t.failed and t.culprit == self.trial.culprit]
 
@@ -114,9 +118,9 @@ class Inquiry:
 
     def _cured(self, kind: str, text: str, cure: Callable[[Trial], bool]) -> Cause | None:
         """An explanation by intervention: one change makes every fresh failure pass."""
-        wrong = self._wrong()
-        if len(wrong) >= ENOUGH and all(map(cure, wrong)):
-            return Cause(kind, text, len(wrong))
+        with suppress(*INAPPLICABLE):
+            if len(wrong := self._wrong()) >= ENOUGH and all(map(cure, wrong)):
+                return Cause(kind, text, len(wrong))
         return None
 
     def _right(self, trial: Trial) -> bool:
@@ -142,9 +146,42 @@ class Inquiry:
             lambda t: bool(t.case.integers) and self._passes(replace(t.case, integers=[])),
         )
 
+    def squeezed(self) -> Cause | None:
+        def same_numbers(trial: Trial) -> bool:
+            yours, answer = self._pair(trial)
+            alike = yours.squeeze().shape == answer.value.squeeze().shape
+            return alike and agrees(yours.reshape(answer.value.shape), answer)
+
+        text = "the numbers are right, but an axis of length 1 is dropped or added"
+        return self._cured("shape", text, same_numbers)
+
+    def mask(self) -> Cause | None:
+        def passed_or_blocked(trial: Trial) -> bool:
+            (yours, answer), g = self._pair(trial), trial.case.upstream[0]
+            if g.shape != yours.shape:
+                return False
+            swapped = ((yours == 0) & (answer.value == g)) | ((yours == g) & (answer.value == 0))
+            return bool(swapped[shares(yours, answer) > 1].all())
+
+        text = "a wrong mask: the gradient is passed on or blocked in the wrong places"
+        return self._cured("mask", text, passed_or_blocked) if self.slips.backward else None
+
+    def slope(self) -> Cause | None:
+        def scales_with_upstream(trial: Trial) -> bool:
+            (yours, answer), g = self._pair(trial), trial.case.upstream[0]
+            factors = np.resize([2.0, -0.5, 4.0], g.shape).astype(g.dtype)  # exact in binary
+            other = self.exam.judge(replace(trial.case, upstream=[g * factors]), {}).last
+            expected = replace(answer, value=yours * factors, bound=4 * answer.bound)
+            return other is not None and agrees(other.yours[self.name], expected)
+
+        if not (self.exam.problem.row.elementwise and self.slips.backward and ordinary(self.trial)):
+            return None
+        text = "the chain rule is applied properly, but the formula for the derivative is wrong"
+        return self._cured("wrong-function", text, scales_with_upstream)
+
     def unreduced(self) -> Cause | None:
         def sums_to_it(trial: Trial) -> bool:
-            yours, answer = trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
+            yours, answer = self._pair(trial)
             extra = yours.ndim - answer.value.ndim
             spread = [extra + i for i, size in enumerate(answer.value.shape) if size == 1]
             if extra < 0 or yours.size <= answer.value.size:
@@ -159,7 +196,9 @@ class Inquiry:
 
     def transposed_when_square(self) -> Cause | None:
         """With equal sizes a missing transpose runs, and shows what it computes."""
-        trials = self._reseeded([self.trial.draw | self._roomy(False)], FRESH // 2)
+        trials = self._reseeded(
+            [self.trial.draw | cases.roomy(self.exam.problem, False)], FRESH // 2
+        )
         if not trials[0].culprit or trials[0].breakage:
             return None
         inquiry, case = Inquiry(self.exam, trials[0], trials), trials[0].case
@@ -184,29 +223,27 @@ class Inquiry:
         return cause and replace(cause, text=f"with {when}, {cause.text}")
 
     def clipping(self) -> Cause | None:
-        return clipping_cause(self.name, [sample for _, sample in self._seen(self.fresh)])
+        cause = self._first_fit(self.slips.clips(self.trial.case), self.fresh)
+        return cause or clipping_cause(self.name, [sample for _, sample in self._seen(self.fresh)])
 
     def chain_rule(self) -> Cause | None:
         """Tried at one choice of sizes, so that torch's graph is the same each time."""
-        for choices in (self._roomy(True), self._roomy(False)):
+        roomy, stretch = cases.roomy(self.exam.problem), self.trial.draw["stretch"]
+        long = [roomy | {"stretch": stretch}] if stretch else []  # it may show only there
+        for choices in (
+            roomy,
+            cases.roomy(self.exam.problem, False),
+            *long,
+        ):
             trials = self._reseeded([self.trial.draw | choices], FRESH // 2)
-            if cause := self._first_fit(chain_slips(self.slips, trials[0].case), trials):
+            slips = chain_slips(self.slips, trials[0].case) if trials[0].failed else ()
+            if cause := self._first_fit(slips, trials):
                 return cause
         return None
 
-    def _roomy(self, distinct: bool) -> Draw:
-        """Sizes at which every term shows: unequal, or else equal and with default options."""
-        space = self.exam.space
-        sizes = [key for key in space if key.startswith("size ")]
-        wanted = {key: 3 + distinct * (index % 2) for index, key in enumerate(sizes)}
-        draw: Draw = {key: size for key, size in wanted.items() if size in space[key]}
-        defaults = {name: space[name][0] for name in self.exam.problem.varied if not distinct}
-        return draw | defaults | {"stretch": None}
-
     def repeated_indices(self) -> Cause | None:
         def one_share_of_several(trial: Trial) -> bool:
-            moment, g = trial.moments[0], trial.case.upstream[0]
-            yours, answer = moment.yours[self.name], moment.answers[self.name]
+            (yours, answer), g = self._pair(trial), trial.case.upstream[0]
             wrong = shares(yours, answer) > 1
             summed = ~np.isin(answer.value[wrong], np.append(g, 0))
             return bool(np.isin(yours[wrong], g).all() and summed.all())
@@ -221,7 +258,7 @@ class Inquiry:
         def at_kinks_only(trial: Trial) -> bool:
             wider, tied = self.exam.oracle.lenient(trial.case)
             ties.append(bool(tied))
-            yours, strict = trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
+            yours, strict = self._pair(trial)
             kinked = wider[self.name].bound > 1e3 * strict.bound
             return yours.shape == kinked.shape and bool(kinked[shares(yours, strict) > 1].all())
 
@@ -253,7 +290,7 @@ class Inquiry:
         return self._right(candidate.trial(case, trial.moments[0].answers, lambda: None))
 
     def _not_finite(self, trial: Trial) -> bool:
-        yours, answer = trial.moments[0].yours[self.name], trial.moments[0].answers[self.name]
+        yours, answer = self._pair(trial)
         return bool((~np.isfinite(yours) & np.isfinite(answer.value)).any())
 
     def overflow(self) -> Cause | None:
@@ -290,8 +327,15 @@ class Inquiry:
         if first is None:
             attempts += [self.transposed_when_square]
         elif first.yours[self.name].shape != first.answers[self.name].value.shape:
-            attempts += [self.unreduced, self.known_slip, self.transposed_when_square]
+            attempts += [
+                self.squeezed,
+                self.unreduced,
+                self.known_slip,
+                self.transposed_when_square,
+            ]
         else:
-            attempts += [self.known_slip, self.factor, self.repeated_indices, self.kink]
-            attempts += [self.overflow, self.clipping, self.chain_rule, self.precision]
-        return next(filter(None, (attempt() for attempt in [*attempts, self.option])), None)
+            attempts += [self.known_slip, self.factor, self.kink, self.repeated_indices]
+            attempts += [self.mask, self.overflow, self.clipping, self.chain_rule, self.precision]
+        return next(
+            filter(None, (attempt() for attempt in [*attempts, self.option, self.slope])), None
+        )

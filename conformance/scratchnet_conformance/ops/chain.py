@@ -30,6 +30,10 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
     return _softmax(q @ k.mT / math.sqrt(q.shape[-1])) @ v
 
 
+def _whole_blocks(size: int, count: int) -> slice:
+    return slice(count // size * size or count)
+
+
 # The fused ops step by step, so that a path through them can go wrong.
 UNFUSED: dict[str, Twin] = {
     "silu": lambda x: x * x.sigmoid(),
@@ -44,6 +48,16 @@ UNFUSED: dict[str, Twin] = {
 INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": lambda y: (y / (1 - y)).log(),
     "tanh": torch.atanh,
+}
+SOME_ROWS: dict[str, Callable[[int], slice]] = {
+    "only the last counts, as with = for +=": lambda n: slice(n - 1, n),
+    "only the first counts": lambda n: slice(1),
+    "the last is skipped": lambda n: slice(n - 1),
+    "the first is skipped": lambda n: slice(1, n),
+    **{
+        f"those after the last whole block of {size}": partial(_whole_blocks, size)
+        for size in (8, 16, 32, 64, 128, 256)
+    },
 }
 # Steps that only move numbers about; nothing is learnt from changing them too.
 PLUMBING = ("view", "unsafeview", "reshape", "expand", "clone", "squeeze", "unsqueeze", "alias")
@@ -116,6 +130,13 @@ def _without_output(slips: Slips, index: int, case: Case) -> Answer:
     )
 
 
+def _from_rows(slips: Slips, rows: Callable[[int], slice], case: Case) -> Answer:
+    g = case.upstream[0]
+    kept = np.zeros_like(g)
+    kept[rows(len(g))] = g[rows(len(g))]
+    return slips.ask(replace(case, upstream=[kept]))
+
+
 def _turned_round(slips: Slips, name: str, case: Case) -> Answer:
     def meddle(outputs: list[Tensor], inputs: dict[str, Tensor]) -> None:
         inputs[name].data.copy_(inputs[name].data.mT.clone())
@@ -136,6 +157,12 @@ def _whole_terms(slips: Slips, case: Case) -> Iterator[Slip]:
     for index, name in enumerate(output_names(len(case.upstream)) if case.upstream[1:] else ()):
         text = f"the backward ignores the upstream gradient of {name}"
         yield Slip("ignored-upstream", text, partial(_without_output, slips, index))
+    for text, rows in SOME_ROWS.items():
+        yield Slip(
+            "missing-term",
+            f"examples are left out of the sum: {text}",
+            partial(_from_rows, slips, rows),
+        )
     for name in case.learns:
         text = f"the backward uses {name} transposed the wrong way"
         yield Slip("transpose", text, partial(_turned_round, slips, name))
@@ -159,14 +186,17 @@ def chain_slips(slips: Slips, case: Case) -> Iterator[Slip]:
         return Slip(kind, text.format(named), predict)
 
     # Each place alone, then every place where one kind of step recurs, as it does over time.
-    alike = (tuple(i for i, other in enumerate(steps) if other == step) for step in steps)
-    groups = list(dict.fromkeys([*((place,) for place in range(len(steps))), *alike]))
+    fans = [sum(other is node for other, _ in edges) for node, _ in edges]
+    roles = [(_step(n), fan, i, _step(n.next_functions[i][0])) for (n, i), fan in zip(edges, fans)]
+    kinds: list[list[Any]] = [list(range(len(edges))), roles, [role[:2] for role in roles], steps]
+    alike = (tuple(i for i, o in enumerate(keys) if o == key) for keys in kinds for key in keys)
+    groups = list(dict.fromkeys(alike))
     missing = "a missing term: a path of the chain rule, through {}, is left out"
     for places in groups:
-        step, (node, _) = steps[places[0]], edges[places[0]]
+        step = steps[places[0]]
         yield slip("missing-term", missing, places, _cut)
         if step in ("relu", "mul", "div", *INVERSES):
-            constant = step in ("mul", "div") and sum(edge[0] is node for edge in edges) == 1
+            constant = step in ("mul", "div") and fans[places[0]] == 1
             kind = "mask" if step == "relu" else "factor" if constant else "missing-term"
             yield slip(kind, "the backward leaves out the factor from a {}", places, _bypass)
         if step in INVERSES:

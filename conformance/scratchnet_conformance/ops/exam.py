@@ -55,10 +55,9 @@ class Exam(Examination):
 
     def swept(self) -> Iterator[Draw]:
         yield from super().swept()
-        if not self.example:
-            long = cases.stretches(self.problem)
-            draws = sweep(self.space, len(long), (self.request.seed, 1), regime="ordinary")
-            yield from (draw | {"stretch": stretch} for draw, stretch in zip(draws, long))
+        extra = [] if self.example else cases.deliberate_draws(self.problem)
+        draws = sweep(self.space, len(extra), (self.request.seed, 1))
+        yield from (draw | chosen for draw, chosen in zip(draws, extra))
 
     def case(self, draw: Draw) -> Case:
         if self.example:

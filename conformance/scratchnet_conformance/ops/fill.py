@@ -46,6 +46,7 @@ FILLS: dict[str, Callable[[Generator, Shape], Array]] = {
     "wide values": lambda rng, shape: 8 * _normal(rng, shape),
     "saturation": _saturated,
     "large values": lambda rng, shape: 10 ** rng.uniform(1.5, 4) * _normal(rng, shape),
+    "huge values": lambda rng, shape: 1e4 * _normal(rng, shape),
     "tiny values": lambda rng, shape: 10 ** rng.uniform(-6, -2) * _normal(rng, shape),
     "a positive offset": lambda rng, shape: 10 ** rng.uniform(2, 4.6) + _normal(rng, shape),
     "a negative offset": lambda rng, shape: -(10 ** rng.uniform(2, 4.6)) + _normal(rng, shape),

@@ -71,6 +71,9 @@ class Oracle:
         except (NoRule, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
+            if bound and not self.meddle:
+                self._run(case, None, dtype)  # raises if the fault is not the bound's own
+                raise NoRule(f"{type(error).__name__}: {error}") from error
             shapes = ", ".join(f"{name} {array.shape}" for name, array in case.inputs.items())
             raise InputError(f"the torch side failed on {shapes}: {error}") from error
         found = {name: (y, "forward") for name, y in zip(output_names(len(outputs)), outputs)}

@@ -17,6 +17,7 @@ from .candidate import Case
 from .oracle import Oracle
 from .problem import Problem
 from .table import OPS, RUNNING, Twin
+from .variants import with_slope
 
 CLIP_LIMITS = (1, 5, 10, 15, 20, 30, 50, 100, 500)
 RATES = (1.0, 0.5, 0.1, 0.05, 0.01, 0.001)
@@ -51,6 +52,12 @@ ALONG_AXIS: dict[str, Callable[[Tensor, Tensor, Any], Tensor]] = {
     "softmax": lambda g, y, axis: y * (g - (g * y).sum(axis, keepdim=True)),
     "log_softmax": lambda g, y, axis: g - y.exp() * g.sum(axis, keepdim=True),
 }
+
+
+def _whole_columns(twin: Twin, x: Tensor, target: Tensor, **options: Any) -> Any:
+    hit = (target[:, None] == torch.arange(x.shape[1], device=x.device)).any(0).to(x.dtype)
+    value = twin(x, target, **options)
+    return with_slope(x, value, (x.softmax(-1) - hit) / len(x))
 
 
 class Slips:
@@ -113,7 +120,7 @@ class Slips:
                 yield Slip("swapped", text, lambda c, other=other: self.ask(c, other))  # type: ignore[misc]
         if self.problem.name == "conv2d":
             flipped = self.with_input("weight", lambda weight: weight[..., ::-1, ::-1])
-            yield Slip("transpose", f"the kernel is flipped for {self.name}", flipped)
+            yield Slip("transpose", f"the kernel is the wrong way round for {self.name}", flipped)
 
     def _of_options(self) -> Iterator[Slip]:
         for name, values in self.problem.row.options.items() if self.backward else ():
@@ -168,6 +175,15 @@ class Slips:
             if self.backward:
                 yield Slip(kind, f"the backward always sums over {place}", predict)
 
+        if self.backward:
+            text = "the backward uses the input where the output belongs"
+            yield Slip(
+                "wrong-argument", text, self._formula(lambda g, x, y, o: along(g, x, o["dim"]))
+            )
+            text = "the backward uses log-probabilities where probabilities belong"
+            predict = self._formula(lambda g, x, y, o: g - y * g.sum(o["dim"], keepdim=True))
+            yield Slip("wrong-argument", text, predict)
+
     def _of_norms(self) -> Iterator[Slip]:
         axis, twin = NORM_AXES[self.problem.name], self.oracle.twin
 
@@ -177,6 +193,24 @@ class Slips:
         if self.name in RUNNING:
             frozen = self._option("momentum", lambda _: 0.0)
             yield Slip("running-statistics", f"{self.name} is never updated", frozen)
+
+            def deviation(correction: int, x: Tensor, *affine: Tensor, **options: Any) -> Any:
+                running = options["running_var"]
+                y = twin(x, *affine, **options | {"running_var": running.clone()})
+                spread = x.detach().std(0, correction=correction)
+                running.lerp_(spread, options.get("momentum", 0.1) * options.get("training", 1))
+                return y
+
+            for correction in (0, 1):
+                text = "the running variance tracks the standard deviation"
+                yield Slip("running-statistics", text, self._twin(partial(deviation, correction)))
+
+        def rescaled(x: Tensor, *affine: Tensor, **options: Any) -> Any:
+            variance = x.detach().var(axis, correction=0, keepdim=True)
+            ratio = eps_inside(variance, options.get("eps", 1e-5)) / variance.sqrt()
+            return twin(with_slope(x, x, ratio.expand_as(x)), *affine, **options)
+
+        yield Slip("eps", "eps is missing from the backward's divisor", in_training(rescaled))
         for kind, text, formula in (
             ("eps", "eps is outside the root", normalised(axis, lambda v, eps: v.sqrt() + eps)),
             ("eps", "eps is missing", normalised(axis, lambda v, eps: v.sqrt())),
@@ -208,6 +242,9 @@ class Slips:
             kind = "mask" if op in ("relu", "dropout") else "missing-term"
             text = "the backward hands the upstream gradient on unchanged"
             yield Slip(kind, text, self._formula(lambda g, x, y, _: g.clone()))
+            text = "the backward applies the forward map, where its transpose belongs"
+            linear = self._formula(lambda g, x, y, options: twin(g, **options))
+            yield from [Slip("transpose", text, linear)] * (not op)
         if op == "dropout":
             yield Slip("mask", f"the mask is not applied to {self.name}", self.ask)
             return
@@ -222,6 +259,8 @@ class Slips:
         if op == "cross_entropy":
             twice = self._twin(lambda x, *rest, **o: twin(x.softmax(-1), *rest, **o))
             yield Slip("wrong-function", "the softmax is applied twice", twice)
+            text = "[:, target] selects whole columns, where [arange(n), target] belongs"
+            yield Slip("wrong-axis", text, self._twin(partial(_whole_columns, twin)))
         if op == "linear" and self.name == "grad x":
             text = "the weights are updated before the gradient passes through them"
             yield from (Slip("stale-weights", text, partial(self._after_update, r)) for r in RATES)
@@ -232,6 +271,15 @@ class Slips:
             yield Slip("shape", "a prediction (n, 1) is broadcast against a target (n,)", crossed)
         if op:
             yield from self._of_other_ops()
+        for one, other in permutations(case.inputs, 2) if len(case.inputs) < 4 else ():
+
+            def exchanged(c: Case, one: str = one, other: str = other) -> Answer:
+                return self.ask(replace(c, inputs=c.inputs | {one: c.inputs[other]}))
+
+            yield Slip("wrong-argument", f"{other} is used where {one} belongs", exchanged)
+
+    def clips(self, case: Case) -> Iterator[Slip]:
+        first = next(iter(case.inputs))
         for limit in CLIP_LIMITS:
 
             def clip(array: Any, limit: int = limit) -> Any:
@@ -240,9 +288,3 @@ class Slips:
             yield Slip("clipping", f"{first} is clipped at ±{limit}", self.with_input(first, clip))
             text = f"the upstream gradient is clipped at ±{limit}"
             yield Slip("clipping", text, self._upstream(clip))
-        for one, other in permutations(case.inputs, 2) if len(case.inputs) < 4 else ():
-
-            def exchanged(c: Case, one: str = one, other: str = other) -> Answer:
-                return self.ask(replace(c, inputs=c.inputs | {one: c.inputs[other]}))
-
-            yield Slip("wrong-argument", f"{other} is used where {one} belongs", exchanged)

@@ -23,7 +23,7 @@ from ..snippets import MOST_SPELT_OUT, literal, show, snippet
 from ..trial import Breakage, Draw, Trial, call
 from ..verdict import Survey, locate, ordinary
 from .candidate import Case, Reference, follow, update_names
-from .stepper import FIXED_RATE, Stepper, conventions_of, family_of, slips_of
+from .stepper import FIXED_RATE, NEUTRAL, Stepper, conventions_of, family_of, slips_of
 
 # Besides torch's default, which comes first.
 DRAWN: dict[str, Sequence[Any]] = {
@@ -120,7 +120,8 @@ class Exam(Examination):
             steps = {
                 "steps": self.request.profile.long_run,
                 "lr": self.defaults["lr"],
-                "shapes": SHAPES[3],
+                "shapes": SHAPES[-1],
+                "start": 1e-3,
             }
             yield next(sweep(self.space, 1, (self.request.seed, 3))) | fixed | busy | steps
 
@@ -169,7 +170,7 @@ class Exam(Examination):
             [_gradients(rng, p.shape, draw["regime"], t).astype(dtype) for p in params]
             for t in steps
         ]
-        case = Case(params, grads, self._hyper(draw), self.passed)
+        case = Case(params, grads, self._hyper(draw) | draw.get("instead", {}), self.passed)
         if self._takes_rate(case):
             lr = case.hyper.get("lr", self.defaults["lr"])
             case.rates = [lr * (1, 0.5, 2, 0.25)[t % 4 * draw["changing rate"]] for t in steps]
@@ -213,7 +214,7 @@ class Exam(Examination):
             name for name in self.defaults if name not in self.passed and name not in self.pinned
         ]
         free += ["beta1", "beta2"] * ("betas" in free)
-        return conventions_of(self.family) + [name for name in free if name in CONVENTIONS]
+        return conventions_of(self.family, {}) + [name for name in free if name in CONVENTIONS]
 
     def _cause(self, found: Trial, failures: list[Trial]) -> Cause | None:
         alike = [
@@ -227,7 +228,7 @@ class Exam(Examination):
         fresh = [self.trial(draw) for draw in draws]
         if sum(trial.failed for trial in fresh) < ENOUGH:
             return None
-        for switch, kind, text in slips_of(self.family):
+        for switch, kind, text in slips_of(self.family, {}):
             slipped = self.under(self.accepted | switch)
             if not any(slipped.trial(draw | {"hasty": True}).failed for draw in draws):
                 return Cause(kind, text, len(draws))
@@ -243,12 +244,25 @@ class Exam(Examination):
             return Cause("missing-term", text, len(samples))
         if not all(np.isfinite(sample.yours).all() for sample in samples):
             return None
-        return (
-            factor_cause(name, samples) or clipping_cause(name, samples) or self._precision(samples)
-        )
+        cause = factor_cause(name, samples) or clipping_cause(name, samples)
+        if not cause and self.request.dtype == "float64":
+            cause = single_precision_cause(samples)
+        return cause or self._mishandled([trial.draw for trial in fresh if trial.failed])
 
-    def _precision(self, samples: list[Sample]) -> Cause | None:
-        return single_precision_cause(samples) if self.request.dtype == "float64" else None
+    def _mishandled(self, draws: list[Draw]) -> Cause | None:
+        """A hyperparameter that cures every failure when it is switched off."""
+        for name, (off, kind) in NEUTRAL.items():
+            instead = (
+                {name: off} | {"nesterov": False}
+                if name == "momentum" and self.family == "SGD"
+                else {name: off}
+            )
+            if name in self.passed and name != "eps":
+                cured = (self.trial(draw | {"instead": instead, "hasty": True}) for draw in draws)
+                if not any(trial.failed for trial in cured):
+                    text = f"{name} is mishandled: every failure passes with {name}={off}"
+                    return Cause("option" if "option" in kind else kind, text, len(draws))
+        return None
 
     def explain(self, survey: Survey, report: Report) -> None:
         trial = found = survey.telling

@@ -25,6 +25,7 @@ NEUTRAL: dict[str, tuple[Any, str]] = {
     "eps": (0.0, "eps"),
 }
 FIXED_RATE = "fixed rate"
+Hyper = dict[str, Any]
 
 
 def family_of(optimizer: Optimizer | type[Optimizer]) -> str:
@@ -34,24 +35,33 @@ def family_of(optimizer: Optimizer | type[Optimizer]) -> str:
     return kind.__name__ if known else ""
 
 
-def conventions_of(family: str) -> list[str]:
-    return [name for name, families in formulas.CONVENTIONS.items() if family in families]
+def _without_effect(switch: str, family: str, hyper: Hyper) -> bool:
+    if switch.startswith("decay"):
+        return hyper.get("weight_decay") == 0
+    return family == "SGD" and hyper.get("momentum") == 0
 
 
-def slips_of(family: str) -> Iterator[tuple[Accepted, str, str]]:
+def conventions_of(family: str, hyper: Hyper) -> list[str]:
+    """`hyper` holds the hyperparameters that are fixed, if any are."""
+    names = [name for name, families in formulas.CONVENTIONS.items() if family in families]
+    return [name for name in names if not _without_effect(name, family, hyper)]
+
+
+def slips_of(family: str, hyper: Hyper) -> Iterator[tuple[Accepted, str, str]]:
     """Each slip's switch, kind and wording."""
-    for name, (_, kind) in NEUTRAL.items():
-        yield {f"without {name}": None}, kind, f"{name} is never applied"
+    for name, (off, kind) in NEUTRAL.items():
+        if not hyper or hyper.get(name, off) != off:
+            yield {f"without {name}": None}, kind, f"{name} is never applied"
     yield {FIXED_RATE: None}, "ignored-option", "the rate stays at its first value"
     for slip in formulas.SLIPS:
-        for value in slip.values if family in slip.families else ():
-            yield {slip.switch: value}, slip.kind, slip.text.format(value)
+        if family in slip.families and not _without_effect(slip.switch, family, hyper):
+            yield from (({slip.switch: n}, slip.kind, slip.text.format(n)) for n in slip.values)
 
 
 class Stepper:
     def __init__(self, optimizer: Optimizer, accepted: Accepted, bound: Bound | None) -> None:
         self.optimizer, self.bound, self.family = optimizer, bound, family_of(optimizer)
-        switches = {*conventions_of(self.family), *(slip.switch for slip in formulas.SLIPS)}
+        switches = {*conventions_of(self.family, {}), *(slip.switch for slip in formulas.SLIPS)}
         self.on = {k: v for k, v in accepted.items() if k in switches and self.family}
         self.states: dict[Any, dict[str, Any]] = defaultdict(dict)
         self.steps = 0
@@ -90,8 +100,14 @@ class Stepper:
         if bound:
             bound.counts_steps = True
         tracking: Any = bound or nullcontext()
-        with tracking:
-            self._by_formula() if self.on else self.optimizer.step()
+        default = torch.get_default_dtype()
+        try:
+            # NAdam and others keep running products in the default dtype.
+            torch.set_default_dtype(default if self.family else torch.float64)
+            with tracking:
+                self._by_formula() if self.on else self.optimizer.step()
+        finally:
+            torch.set_default_dtype(default)
         if bound:
             bound.counts_steps = False
             for group, size in sensitive:

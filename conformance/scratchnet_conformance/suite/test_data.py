@@ -36,7 +36,7 @@ def root(images: Data, pytestconfig: pytest.Config, tmp_path: Path) -> Path:
     return tmp_path
 
 
-@stage("data")
+@stage(name="data")
 @needs_torch
 def test_reader_and_batches(images: Data, root: Path) -> None:
     from torch.utils.data import DataLoader

@@ -22,14 +22,14 @@ OTHER_WAYS = [*((gate, "perceptron") for gate in GATES), ("and", "bce"), ("xor",
 
 
 def _case(name: str, *rest: str) -> Any:
-    return pytest.param(name, *rest, marks=pytest.mark.scratchnet_milestone(name))
+    return pytest.param(name, *rest, marks=pytest.mark.scratchnet_milestone(name=name))
 
 
 def _options(name: str, images: Data) -> dict[str, Any]:
     return {"data": images} if MILESTONES[name].source == "images" else {}
 
 
-@stage("gradients")
+@stage(name="gradients")
 @needs_torch
 @pytest.mark.parametrize("name", [_case(name) for name in MILESTONES])
 def test_outputs_and_gradients(name: str, dtype: str, images: Data) -> None:
@@ -44,7 +44,7 @@ def test_outputs_and_gradients(name: str, dtype: str, images: Data) -> None:
     check_op(*as_op(run.network), like=model, dtype=dtype, profile=profile)
 
 
-@stage("trajectory")
+@stage(name="trajectory")
 @pytest.mark.parametrize(
     ("name", "way"),
     [*(_case(name, "recipe") for name in MILESTONES), *(_case(*pair) for pair in OTHER_WAYS)],

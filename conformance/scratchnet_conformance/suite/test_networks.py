@@ -101,13 +101,13 @@ def _by_layer(learner: Learner, x: Array, target: Array) -> Iterator[bool]:
         x = layer.op.forward(x, *layer.parameters)[0]
 
 
-@stage("networks")
+@stage(name="networks")
 @needs_torch
 def test_whole_networks(dtype: str) -> None:
     _each_network(_whole, dtype)
 
 
-@stage("networks")
+@stage(name="networks")
 @needs_torch
 def test_layer_by_layer(dtype: str) -> None:
     _each_network(_by_layer, dtype)

@@ -37,7 +37,7 @@ TWINS: dict[str, dict[str, Any]] = {
 OURS: dict[str, Op] = {"linear": LINEAR, "linear-without-bias": LINEAR, **ACTIVATIONS, **LOSSES}
 
 
-@stage("ops")
+@stage(name="ops")
 @pytest.mark.parametrize("name", OURS)
 def test_op(name: str, dtype: str) -> None:
     report = check_op(*OURS[name], **TWINS[name], dtype=dtype)

@@ -25,7 +25,7 @@ def _maker(kind: Any) -> Any:
     return make
 
 
-@stage("optimizers")
+@stage(name="optimizers")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer(name: str, dtype: str) -> None:
     kind = OPTIMIZERS[name]
@@ -34,7 +34,7 @@ def test_optimizer(name: str, dtype: str) -> None:
     check_optimizer(make, like=kind.__name__, dtype=dtype)
 
 
-@stage("optimizers")
+@stage(name="optimizers")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer_defaults(name: str) -> None:
     kind = OPTIMIZERS[name]

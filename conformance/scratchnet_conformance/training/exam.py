@@ -44,8 +44,10 @@ def _full_only(batches: list[Batch]) -> list[Batch]:
 class Exam(Examination):
     def __post_init__(self) -> None:
         super().__post_init__()
-        kind = MilestoneProblem if isinstance(self.request.like, str) else ModuleProblem
-        self.problem: MilestoneProblem | ModuleProblem = kind(self.request)
+        named = isinstance(self.request.like, str)
+        self.problem = (
+            MilestoneProblem(self.request) if named else ModuleProblem(self.request, self.device)
+        )
         self.example, self.data = self.request.details.get("example"), self.problem.images
 
     @property
@@ -62,25 +64,25 @@ class Exam(Examination):
         yield from (draw | chosen for draw, chosen in zip(draws, fixed))
 
     def _lockstep(self, twin: Twin, case: Case) -> Lockstep:
-        batches = self.problem.for_torch(case.batches)
-        return Lockstep(twin, case, batches, self.accepted, self.device, self.request.dtype)
+        return Lockstep(twin, case, self.accepted, self.device, self.request.dtype)
 
     def trial(self, draw: Draw) -> Trial:
         twin, case = self.problem.pose(draw)
         if "cure" in draw:
             case = replace(case, batches=draw["cure"](case.batches))
         dtype, lockstep, free = self.request.dtype, self._lockstep(twin, case), None
+        batches = self.problem.for_torch(case.batches)
         if draw.get("free run") and not draw.get("stop"):
             free = FreeRun(
                 lambda: Side(twin, case, self.accepted, self.device, dtype), draw["seed"]
             )
 
         def reference(step: Step) -> tuple[Results, Answers] | None:
-            answers = lockstep.answers(step.index, step)
+            answers = lockstep.answers(batches[step.index], step)
             if lockstep.diverged(answers["loss"]):
                 return None
             if free and not step.loss.ndim:
-                loss = free.advance(lockstep.batches[step.index])
+                loss = free.advance(batches[step.index])
                 free.measure(step.index + 1, float(step.loss), loss, step.after)
             return step.results(), answers
 
@@ -104,12 +106,14 @@ class Exam(Examination):
                 )
         return trial
 
-    def _twin(self, trial: Trial) -> tuple[Twin, str]:
+    def _twin(self, trial: Trial) -> tuple[Twin, tuple[str, dict[str, Any]]]:
         twin, _ = self.problem.pose(trial.draw)
-        return twin, family_of(twin.optimizer(twin.model.parameters()))
+        optimizer = twin.optimizer(twin.model.parameters())
+        uniform = len(optimizer.param_groups) == 1
+        return twin, (family_of(optimizer), optimizer.param_groups[0] if uniform else {})
 
     def conventions(self, trial: Trial) -> list[str]:
-        twin, family = self._twin(trial)
+        twin, (family, hyper) = self._twin(trial)
         layouts = [*LAYOUTS, *["one_hot_targets"] * bool(trial.case.classes)]
         layouts += ["channels_last"] * (trial.case.batches[0][0].ndim == 4)
         if not trial.moments:
@@ -121,7 +125,7 @@ class Exam(Examination):
         guarded = self.accepted.keys() & {"log_guard", "clip", "floor"}
         names = ["guard_only_in_loss", "differentiated_guard"] * bool(guarded)
         if trial.moments[0].answers[trial.culprit or ""].stage == "update":
-            names += conventions_of(family) + ["eps"] * (family not in ("", "SGD"))
+            names += conventions_of(family, hyper) + ["eps"] * (family not in ("", "SGD"))
         return names
 
     def _samples(self, trial: Trial, name: str) -> list[Sample]:
@@ -142,7 +146,7 @@ class Exam(Examination):
         return samples
 
     def _cause(self, trial: Trial, failures: list[Trial], report: Report) -> Cause | None:
-        name, (twin, family) = trial.culprit or "", self._twin(trial)
+        name, (twin, optimizer) = trial.culprit or "", self._twin(trial)
         draw = trial.draw | {"stop": (trial.moments[0].step or 0) + EVIDENCE_STEPS}
         wrong_steps = sum(bool(moment.wrong) for moment in trial.moments)
         yielded = any(key.startswith("grad ") for key in trial.moments[0].yours)
@@ -153,7 +157,7 @@ class Exam(Examination):
             text = "a prediction (n, 1) is broadcast against a target (n,)"
             slips += [("forward", ({"crossed": None}, "shape", text))]
         if name.startswith("update "):
-            slips += [("update", slip) for slip in slips_of(family)]
+            slips += [("update", slip) for slip in slips_of(*optimizer)]
         for stage, (switch, kind, text) in slips if wrong_steps >= ENOUGH else ():
             if not (
                 slipped := self.under(self.accepted | switch).trial(draw | {"hasty": True})
@@ -207,7 +211,7 @@ class Exam(Examination):
         batches = drawn.batches[: RECORDED_STEPS - 1] + drawn.batches[RECORDED_STEPS - 1 :][-1:]
         case = case or replace(drawn, batches=batches)
         lockstep = self._lockstep(twin, case)
-        steps = [lockstep.answers(index, None) for index in range(len(case.batches))]
+        steps = [lockstep.answers(batch, None) for batch in self.problem.for_torch(case.batches)]
         digests = [{name: digest_answer(answer) for name, answer in step.items()} for step in steps]
         return {"draw": draw, "case": case, "steps": digests}
 

@@ -31,11 +31,15 @@ WHOLE_PASS = {
         "weights are updated before the gradient passes through them",
     ),
     "never zeroed": ("leftover-state", "gradients add up from step to step, never reset"),
+    "never zeroed: bias": ("leftover-state", "the bias gradients add up from step to step"),
+    "never zeroed: weight": ("leftover-state", "the weight gradients add up from step to step"),
     "untransposed": ("transpose", "the backward uses a square weight the wrong way round"),
 }
 SLOPES = {
     "no slope": ("missing-term", "is left out, or is 1 everywhere"),
     "slope of input": ("wrong-argument", "is written for the output but given the input"),
+    "sigmoid's slope": ("wrong-function", "is that of a sigmoid"),
+    "tanh's slope": ("wrong-function", "is that of tanh"),
     "slope applied twice": ("wrong-argument", "is written for the input but given the output"),
 }
 PLACES = {
@@ -69,6 +73,8 @@ def _bend_slopes(model: nn.Module, accepted: Accepted) -> None:
 
             def bend(module: Any, inputs: Any, y: Tensor, slope: str = slope) -> Tensor:
                 x, derivative = inputs[0], ACTIVATIONS[type(module)]
+                if other := FROM_OUTPUT.get(slope.partition("'")[0]):
+                    return with_slope(x, y, other(y))
                 at = x if slope == "slope of input" else module.forward(y)
                 return with_slope(
                     x, y, torch.ones_like(x) if slope == "no slope" else derivative(at)
@@ -88,14 +94,14 @@ class Lockstep:
         self,
         twin: Twin,
         case: Case,
-        batches: list[Batch],
         accepted: Accepted,
         device: torch.device,
         dtype: str,
+        steps: int = 0,
     ) -> None:
-        self.batches, self.accepted, self.dtype = batches, accepted, dtype
+        self.accepted, self.dtype = accepted, dtype
         self.bound = Bound(dtype, lenient=True, centred=False)
-        self.side = Side(twin, case, accepted, device, "float64", self.bound)
+        self.side = Side(twin, case, accepted, device, "float64", self.bound, steps)
         _bend_slopes(self.side.model, accepted)
         checks_torch = device.type == "cuda" and dtype != "float64"
         self.witness = Side(twin, case, accepted, device, dtype) if checks_torch else None
@@ -124,17 +130,17 @@ class Lockstep:
 
     def _gradients(self) -> dict[str, Tensor]:
         grads = {name: p.grad for name, p in self.side.trained.items() if p.grad is not None}
-        if "never zeroed" in self.accepted:
-            with self.bound:
-                self.totals = grads = {k: g + self.totals.get(k, 0) for k, g in grads.items()}
-            for name, total in grads.items():
-                self.side.trained[name].grad = total
+        for name, gradient in grads.items():
+            if self.accepted.keys() & {"never zeroed", f"never zeroed: {name.rpartition('.')[2]}"}:
+                with self.bound:
+                    self.totals[name] = gradient + self.totals.get(name, 0)
+                grads[name] = self.side.trained[name].grad = self.totals[name]
         return grads
 
-    def _hold_torch_to(self, answers: Answers, step: Step) -> None:
+    def _hold_torch_to(self, answers: Answers, step: Step, batch: Batch) -> None:
         if self.witness and not self.torch_side_off:
             self.witness.load(step.before)
-            own = {"loss": self.witness.backward(self.batches[step.index])}
+            own = {"loss": self.witness.backward(batch)}
             own |= {
                 f"grad {k}": p.grad for k, p in self.witness.trained.items() if p.grad is not None
             }
@@ -143,9 +149,9 @@ class Lockstep:
                     device = self.witness.device
                     self.torch_side_off = torch_side_note(name, self.dtype, device, outcome.used)
 
-    def answers(self, index: int, step: Step | None) -> Answers:
+    def answers(self, batch: Batch, step: Step | None) -> Answers:
         """Without a `step`, torch goes on from its own weights and errors."""
-        side, bound, batch = self.side, self.bound, self.batches[index]
+        side, bound = self.side, self.bound
         if step:
             side.load(step.before)
         real = {name: p for name, p in side.state.items() if p.is_floating_point()}
@@ -159,7 +165,7 @@ class Lockstep:
                 found[f"update {name}"] = move, "update"
         answers = read_answers(bound, found, self.dtype)
         if step:
-            self._hold_torch_to(answers, step)
+            self._hold_torch_to(answers, step, batch)
         if "loss_after_update" in self.accepted:
             side.load(step.after if step else {})
             answers |= read_answers(bound, {"loss": (side.backward(batch), "forward")}, self.dtype)

@@ -139,7 +139,7 @@ class ModuleProblem:
     runs, images = 0, ""
     space: Space = {"regime": ("ordinary",)}  # noqa: RUF012
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, device: torch.device) -> None:
         module, details, dtype = request.like, request.details, request.dtype
         require(
             isinstance(module, nn.Module), f"like= takes a milestone or a module, not {module!r}"
@@ -156,16 +156,18 @@ class ModuleProblem:
         trained = [name for name, _ in module.named_parameters()]
         require(trained, "the module has no parameters to train")
         self.twin = Twin(module, details["loss"], details["optimizer"])
-        self.types, classes = self._types_that_torch_takes(batches[0])
+        self.types, classes = self._types_that_torch_takes(batches[0], device)
         self.case = Case(params, trained, batches, classes=classes)
 
-    def _types_that_torch_takes(self, batch: Batch) -> tuple[tuple[str, ...], int]:
+    def _types_that_torch_takes(
+        self, batch: Batch, device: torch.device
+    ) -> tuple[tuple[str, ...], int]:
         """Integers may be labels, or numbers that torch wants as floats."""
         failure: Exception | None = None
         choices = [("float64", "int64")[: 1 + (array.dtype.kind != "f")] for array in batch]
         for types in product(*choices):
-            model = copy.deepcopy(self.twin.model).to("cpu", torch.float64)
-            x, y = (to_torch(a.astype(t), torch.device("cpu")) for a, t in zip(batch, types))
+            model = copy.deepcopy(self.twin.model).to(device, torch.float64)
+            x, y = (to_torch(a.astype(t), device) for a, t in zip(batch, types))
             try:
                 self.twin.loss(output := model(x), y).backward()
                 return types, output.shape[-1] if types[1] == "int64" and y.dim() == 1 else 0

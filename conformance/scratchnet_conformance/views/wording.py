@@ -23,7 +23,7 @@ def number(value: float | None, form: str) -> str:
 
 
 def share(used: float | None) -> str:
-    return "-" if used is None else f"{used:.0%}" if used < 10 else f"{used:.0e}x"
+    return "-" if used is None else f"{used:.0%}" if used <= 1 else "over"
 
 
 def row_cells(row: dict[str, Any]) -> list[str]:
@@ -58,6 +58,6 @@ def headline(result: dict[str, Any]) -> str:
         return str(result["explanation"])
     counts = ", ".join(f"{count} {name}" for name, count in result["counts"].items() if count)
     if result["set_aside"]:
-        counts += f"; {result['set_aside']} undecided checks set aside, not counted above"
+        counts += f"; {result['set_aside']} checks that did not pass were set aside by their tests"
     off = ". torch's own results missed the bound: see the notes" * result["torch_side_off"]
     return f"{counts or 'no check ran'}{off}"

@@ -1,0 +1,81 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import scratchnet
+from scratchnet_conformance import Mismatch, settings
+from scratchnet_conformance.cli import main
+
+pytest_plugins = ["pytester"]
+ROOT = Path(__file__).parent.parent
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def out_of_the_summary(monkeypatch):
+    """The closing table is for the shipped suite, not for the faults that are planted here."""
+    monkeypatch.setattr(settings.current, "listener", None)
+
+
+@pytest.fixture(scope="session")
+def mnist_folder():
+    if not os.environ.get("SCRATCHNET_MNIST"):
+        pytest.skip("set SCRATCHNET_MNIST to a folder with the full MNIST")
+    return Path(os.environ["SCRATCHNET_MNIST"])
+
+
+@pytest.fixture(scope="session")
+def mnist(mnist_folder):
+    return scratchnet.load_mnist(mnist_folder)
+
+
+class Result:
+    def __init__(self, status, out, err):
+        self.status, self.out, self.err = status, out, err
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["scratchnet", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+def python(*words, cwd=None, env=None):
+    done = subprocess.run(
+        [sys.executable, *map(str, words)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | (env or {}),
+    )
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def command(*words, before="", **keywords):
+    """Runs a command in a process of its own, after the statements in `before`."""
+    program = f"{before}\nfrom scratchnet_conformance.cli import main\nmain()"
+    return python("-c", program, *words, **keywords)
+
+
+def failure(check, *args, **keywords):
+    with pytest.raises(Mismatch) as caught:
+        check(*args, **keywords)
+    return caught.value.report

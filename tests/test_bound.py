@@ -1,0 +1,59 @@
+"""The bound holds torch's own float32 for every kind of operator, and still sees small errors."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scratchnet_conformance import check_op, check_optimizer
+from scratchnet_conformance.bound import Bound
+
+from .torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_known_ops(name):
+    assert check_op(*of_row(name), like=name, dtype="float32").resolution < 1e-3
+
+
+@pytest.mark.parametrize("name", CUSTOM)
+def test_other_ops(name):
+    like, shapes = CUSTOM[name]
+    report = check_op(*of_custom(like), like=like, shapes=shapes, dtype="float32", profile="quick")
+    assert report.resolution < 1e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax"]
+)
+def test_optimizers(name):
+    def make(params, lr, weight_decay):
+        tensors = [torch.from_numpy(p) for p in params]
+        optimizer = getattr(torch.optim, name)(tensors, lr=lr, weight_decay=weight_decay)
+
+        def step(grads):
+            for tensor, g in zip(tensors, grads):
+                tensor.grad = torch.from_numpy(g)
+            optimizer.step()
+
+        return step
+
+    assert check_optimizer(make, like=name, dtype="float32").resolution < 1e-3
+
+
+@given(st.integers(1, 500), st.integers(0, 99))
+def test_a_sum_is_charged_by_its_length(count, seed):
+    x = torch.randn(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    with Bound("float32") as bound:
+        total = x.sum()
+    assert bound.error(total).item() == pytest.approx(
+        (count + 8) * bound.eps * x.abs().sum().item()
+    )
+
+
+def test_errors_follow_views_and_in_place_changes():
+    x = torch.ones(2, 3, dtype=torch.float64)
+    with Bound("float32") as bound:
+        x.T[1].add_(1000.0)
+    errors = bound.error(x) / bound.eps
+    assert (errors[:, 1] > 4000).all() and (errors[:, ::2] == 4).all()
