@@ -53,14 +53,11 @@ def _small_network(data):
 
 def all_gradients(data):
     """One batch through the public call, set-up included."""
-    import torch
-
     from scratchnet_conformance import check_op
     from scratchnet_conformance.suite.wiring import as_op
 
     run, twin, (x, _) = _small_network(data)
     example = {"x": x} | {name: array.copy() for name, array in run.network.parameters.items()}
-    torch.set_num_threads(1)
     return lambda: check_op(*as_op(run.network), like=twin.model, example=example).examples
 
 
@@ -128,23 +125,17 @@ def torch_vmap(data):
     return work
 
 
-# By work: the unit that is timed, then our side and the peers.
 WORK = {
-    "sweep of 100 XOR seeds": (
-        "seed-step",
-        {"scratchnet": sweep, "torch loop": torch_loop, "torch.func.vmap": torch_vmap},
-    ),
-    "check_op on linear": (
-        "example",
-        {"scratchnet": check_linear, "Hypothesis arrays": hypothesis_linear},
-    ),
-    "all gradients of mnist-small": (
-        "check",
-        {
-            "scratchnet": all_gradients,
-            "gradcheck": torch_gradcheck,
-            "gradcheck, fast mode": partial(torch_gradcheck, fast=True),
-        },
-    ),
-    "lockstep on mnist": ("step", {"scratchnet": lockstep, "plain torch": plain_float64_steps}),
+    "sweep of 100 XOR seeds": {
+        "scratchnet": sweep,
+        "torch loop": torch_loop,
+        "torch.func.vmap": torch_vmap,
+    },
+    "check_op on linear": {"scratchnet": check_linear, "Hypothesis arrays": hypothesis_linear},
+    "all gradients of mnist-small": {
+        "scratchnet": all_gradients,
+        "gradcheck": torch_gradcheck,
+        "gradcheck, fast mode": partial(torch_gradcheck, fast=True),
+    },
+    "lockstep on mnist": {"scratchnet": lockstep, "plain torch": plain_float64_steps},
 }

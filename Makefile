@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: verify test test-cuda lint test-light
+
+verify: $(READY)
+	$(BIN)/scratchnet verify $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+# Fails where there is no GPU, rather than skipping everything.
+test-cuda: $(READY)
+	$(BIN)/scratchnet verify --device cuda
+	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_cuda.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The install that docs/baselines.md describes: no torch.
+test-light:
+	$(PYTHON) -m venv --clear .venv-light
+	.venv-light/bin/pip install -q -r requirements-replay.txt
+	.venv-light/bin/pip install -q --no-deps .
+	! .venv-light/bin/pip show -q torch
+	.venv-light/bin/scratchnet replay tests/stored/baseline-v1
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e ".[dev]"
+	touch $@
