@@ -23,7 +23,7 @@ from .separability import Separability, separability
 from .threads import one_thread
 
 MAX_STEPS = 100_000_000
-MAX_SNAPSHOTS = 50
+EVERY_EPOCH_UP_TO, SNAPSHOTS = 300, 50  # a longer run is evaluated at that many epochs
 PREDICTION_ROWS = 2000
 # In multiply-adds per pass. Below this range BLAS stays on one thread by itself.
 ONE_THREAD_WORK = range(250_000, 20_000_000)
@@ -113,8 +113,8 @@ class Run:
         if not epochs:
             x, target = self.data.batch(slice(PREDICTION_ROWS), self.recipe)
             self._snapshot(0, float(learner.differentiate(x, target)))
-        done = 0
-        for epoch in np.unique(np.linspace(1, epochs, min(epochs, MAX_SNAPSHOTS)).astype(int)):
+        done, count = 0, epochs if epochs <= EVERY_EPOCH_UP_TO else SNAPSHOTS
+        for epoch in np.linspace(1, epochs, count).round().astype(int):
             started = time.perf_counter()
             with self.threads():
                 for x, target in islice(batches, (epoch - done) * per_epoch):

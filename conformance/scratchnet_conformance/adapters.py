@@ -116,3 +116,29 @@ def per_tensor(make: Function, update: str = "update") -> Function:
         return step
 
     return _with_keywords(make_all, (make, 0))
+
+
+def scalar_graph(
+    node: Function, function: Function, value: str = "data", grad: str = "grad"
+) -> tuple[Function, Function]:
+    """An autograd engine of single numbers. `function` gets arrays of `node(number)`."""
+
+    def read(nodes: Any, attribute: str, dtype: Any) -> Array:
+        return np.asarray(np.frompyfunc(attrgetter(attribute), 1, 1)(nodes), dtype)
+
+    def build(arrays: Sequence[Array]) -> tuple[list[Any], Any]:
+        leaves = [np.frompyfunc(node, 1, 1)(array) for array in arrays]
+        return leaves, function(*leaves)
+
+    def forward(*arrays: Array) -> Any:
+        return read(build(arrays)[1], value, arrays[0].dtype), arrays
+
+    def backward(upstream: Array, arrays: Sequence[Array]) -> Any:
+        leaves, output = build(arrays)  # a new graph, since these engines accumulate
+        terms = np.ravel(output) * np.frompyfunc(node, 1, 1)(np.ravel(upstream))
+        while len(terms) > 1:  # added in pairs, as most engines recurse once per level
+            terms = np.concatenate([terms[:-1:2] + terms[1::2], terms[len(terms) // 2 * 2 :]])
+        terms[0].backward()
+        return tuple(read(leaf, grad, upstream.dtype) for leaf in leaves)
+
+    return forward, backward

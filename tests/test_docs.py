@@ -1,0 +1,66 @@
+"""The examples in the docs run, and print what the docs show."""
+
+import re
+import shlex
+import sys
+import types
+
+import pytest
+
+from scratchnet_conformance import Mismatch
+from scratchnet_conformance.conventions import CONVENTIONS
+from scratchnet_conformance.ops.table import OPS
+
+from .conftest import ROOT, command, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def having(language):
+    return pytest.mark.parametrize(
+        "page", [p for p in PAGES if blocks(p, language)], ids=lambda p: p.name
+    )
+
+
+@having("python")
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    for block in blocks(page, "python"):
+        if "# raises Mismatch" in block:
+            with pytest.raises(Mismatch) as caught:
+                exec(block, vars(script))
+            assert str(caught.value) in page.read_text()
+        else:
+            exec(block, vars(script))
+
+
+@having("console")
+def test_commands(page, tmp_path):
+    for session in "".join(blocks(page, "console")).split("$ scratchnet ")[1:]:
+        words, *shown = session.splitlines()
+        result = command(*shlex.split(words), cwd=tmp_path)
+        assert result.status == 0, result.err
+        assert set(shown) <= set(result.out.splitlines()), result.out
+
+
+@pytest.mark.parametrize("name", ["lstm_cell", "transformer_block"])
+def test_example_scripts(name):
+    assert python(ROOT / "examples" / f"{name}.py").out.startswith("PASS")
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(
+            r"\]\((?!http)([^)#]+)[^)]*\)", re.sub(r"`[^`]*`", "", page.read_text())
+        ):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_every_op_and_convention_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in (*OPS, *CONVENTIONS) if not re.search(f"`{name}[`=]", text)] == []
