@@ -73,6 +73,8 @@ FORMS = {
     "savetxt": P(write_csv, row=lambda cells: [f"{int(c):.18e}" for c in cells]),
     "trailing separator": P(write_csv, end=",\n"),
     "pandas index": P(write_csv, top=[["", *HEADER]], row=lambda cells: ["7", *cells]),
+    "columns reversed": P(write_csv, top=[HEADER[::-1]], row=lambda cells: cells[::-1]),
+    "a column of notes": P(write_csv, top=[[*HEADER, "note"]], row=lambda cells: [*cells, "fine"]),
     "label last": P(write_csv, top=[[*HEADER[1:], "class"]], row=lambda c: [*c[1:], c[0]]),
 }
 
@@ -130,7 +132,7 @@ def test_broken_idx(cli, tmp_path, name, content, cause):
         (P(write_csv, row=lambda cells: cells[1:], top=[HEADER[1:]]), "no labels"),
         (P(write_csv, row=lambda cells: ["10", *cells[1:]]), "line 1 has the label 10"),
         (P(write_csv, row=lambda cells: [*cells[:-1], "0.5"]), "the pixel 0.5"),
-        (P(write_csv, row=lambda cells: ["x", *cells[1:]]), "line 1 has 'x'"),
+        (P(write_csv, row=lambda cells: ["#N/A", *cells[1:]]), "line 1 has '#N/A'"),
         (
             P(write_csv, row=lambda cells: cells[: 400 if cells[0] == "9" else None]),
             "line 3 has 400",

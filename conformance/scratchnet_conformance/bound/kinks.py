@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .rules import accumulate, choose, extreme
+from .rules import choose, extreme
+from .sums import accumulate
 from .tracker import LENIENT_RULES, RULES, Bound, is_real, name_of, rule
 
 lenient = partial(rule, table=LENIENT_RULES)
