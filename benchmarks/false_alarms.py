@@ -50,7 +50,9 @@ def main():
     for group in dict.fromkeys(result[0] for result in results):
         _, examples, verdicts, used = zip(*(result for result in results if result[0] == group))
         print(
-            f"{group}: {sum(examples):,} examples, {dict(Counter(verdicts))}, most used {max(used):.0%}"
+            f"{group}: {sum(examples):,} examples,",
+            dict(Counter(verdicts)),
+            f"{max(used):.0%} used",
         )
 
 

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from .errors import InputError, require
+from .errors import InputError, require, require_type
 from .files import write_atomically
 from .network import Network
 from .storage import decode, encode
@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 
 
 def save_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
+    require_type(network, Network, "save_checkpoint takes a network, such as run.network")
     require(np.isfinite(network.flat).all(), f"{path}: not written, as the weights are not finite")
     content = encode(
         network.parameters, "checkpoint", FORMAT_VERSION, activation=network.activation
@@ -22,6 +23,7 @@ def save_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
 
 def load_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
     parameters, header = decode(path, "checkpoint", FORMAT_VERSION)
+    largest = np.finfo(network.flat.dtype).max
     try:
         activation = header.get("activation", network.activation)
         require(
@@ -29,8 +31,8 @@ def load_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
             f"it was trained with {activation}, not {network.activation}",
         )
         require(
-            all(np.isfinite(values).all() for values in parameters.values()),
-            "it holds NaN or infinity",
+            all((np.abs(values) <= largest).all() for values in parameters.values()),
+            f"it holds NaN, infinity or numbers too large for {network.flat.dtype}",
         )
         network.load(parameters)
     except InputError as error:

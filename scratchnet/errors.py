@@ -19,3 +19,7 @@ def require_known(name: object, known: Iterable[str], what: str) -> None:
         close = difflib.get_close_matches(str(name), names, n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
         raise InputError(f"unknown {what} {name!r}.{guess} Expected one of: {', '.join(names)}")
+
+
+def require_type(value: object, kind: type | tuple[type, ...], expected: str) -> None:
+    require(isinstance(value, kind), f"{expected}, not {type(value).__name__}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import require
+from .errors import require, require_type
 from .learner import Learner, build_network
 from .ops import Array
 from .training import Run
@@ -65,6 +65,7 @@ def _probes(learner: Learner, sampled: bool) -> Iterator[tuple[str, Array]]:
 
 @np.errstate(all="ignore")
 def gradcheck(run: Run) -> GradientCheck:
+    require_type(run, Run, "gradcheck takes a run, such as prepare('xor')")
     require(run.recipe.rule == "backprop", "the perceptron rule is not a gradient of its loss")
     recipe = replace(run.recipe, dtype="float64")
     network = build_network(recipe, run.data.inputs, run.data.outputs)

@@ -8,6 +8,7 @@ from .ops import Array
 from .training import PREDICTION_ROWS, Run
 
 BLOWN_UP = 10  # times the first loss
+TOO_SHORT = 10  # steps, to call anything a stall
 FLAT = 1e-3  # a slope below this passes nothing back
 CONFIDENT = 0.4  # the furthest that a solved output may be from its target
 
@@ -68,11 +69,11 @@ def diagnose(run: Run) -> Trouble | None:
     flat = _flat_layer(run) if finite else None
     if not finite or rising or (by_epoch[-1] > BLOWN_UP * losses[0] and not flat):
         calm = np.flatnonzero(losses <= losses[0])
-        what = f"the loss went from {losses[0]:.4g} to {losses[-1]:.4g}"
+        what = f"the loss never came back to {losses[0]:.4g}, and ended at {losses[-1]:.4g}"
         return Trouble("diverged", int(min(calm.max(initial=-1) + 2, len(losses))), what, lower)
     floor = run.recipe.loss_offset
-    stuck = by_epoch[-1] - floor > 0.7 * (losses[0] - floor) > 1e-6 and len(losses) >= 10
-    if done or (done is None and not stuck):
+    stuck = by_epoch[-1] - floor > 0.7 * (losses[0] - floor) > 1e-6
+    if done or (done is None and not stuck) or (len(losses) < TOO_SHORT and not flat):
         return None
     step = _settled_at(by_epoch, per_epoch)
     if flat:
@@ -80,12 +81,12 @@ def diagnose(run: Run) -> Trouble | None:
         return Trouble("saturated", step, f"{flat}, so no gradient gets through", advice)
     late = by_epoch[len(by_epoch) // 2 :]
     swinging = len(run.path) > 2 and np.prod(np.diff(run.path[-3:])) < 0
-    if swinging or (np.diff(late) > 0.01 * late[-1]).any():
-        what = f"the loss jumps about near {by_epoch[-1]:.3g} instead of falling"
+    if swinging or by_epoch[-1] > 1.05 * by_epoch[0] or (np.diff(late) > 0.01 * late[-1]).any():
+        what = f"the loss does not fall, but swings or sits near {by_epoch[-1]:.3g}"
         return Trouble("stalled", min(step, len(losses)), what, lower)
     if run.recipe.hidden and step < len(losses) / 2 and by_epoch[-1] < 0.9 * by_epoch[0]:
         what = f"the loss rests at {by_epoch[-1]:.3g}, in a local minimum"
         return Trouble("stalled", step, what, "another seed, or a wider hidden layer")
     what = f"the loss barely moves: {losses[0]:.3g} to {by_epoch[-1]:.3g}"
     sudden = step < len(losses) / 2
-    return Trouble("stalled", step if sudden else 1, what, "a higher rate, or more epochs")
+    return Trouble("stalled", step if sudden else 1, what, "more epochs, or a higher rate")

@@ -9,7 +9,7 @@ import numpy as np
 from .data.examples import Data
 from .data.mnist import load_mnist
 from .data.synthetic import ball_patches, one_example, truth_table
-from .errors import require_known
+from .errors import require, require_known
 from .recipe import Recipe
 
 Source = Callable[..., Data]
@@ -109,6 +109,8 @@ def milestone(name: str, **changes: Any) -> Milestone:
     base = MILESTONES[name]
     known = [field.name for field in fields(Recipe)] + list(base.settings)
     for key in changes:
+        users = [other.name for other in MILESTONES.values() if key in other.settings]
+        require(name in users or not users, f"{key!r} is for {', '.join(users)}, not for {name}")
         require_known(key, known, f"option for {name}:")
     settings = {key: changes.pop(key, default) for key, default in base.settings.items()}
     recipe = replace(base.recipe, **_implied(base.recipe, changes) | changes)

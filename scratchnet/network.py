@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .errors import require, require_known
+from .errors import InputError, require, require_known
 from .ops import ACTIVATIONS, LINEAR, Array, Op, linear_input_gradient, linear_parameter_gradients
 
 MAX_PARAMETERS = 100_000_000
@@ -86,6 +86,8 @@ class Network:
             view[...] = parameters[name]
 
     def forward(self, x: Array) -> tuple[Array, list[Any]]:
+        if x.ndim < 2 or x.shape[-1] != self.sizes[0]:
+            raise InputError(f"expected inputs of shape (batch, {self.sizes[0]}), not {x.shape}")
         caches = []
         for _, op, parameters, _ in self.layers:
             x, cache = op.forward(x, *parameters)

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
-from .errors import require, require_known
+from .errors import require, require_known, require_type
 from .losses import LOSSES
 from .ops import ACTIVATIONS
 from .optimizers import OPTIMIZERS
@@ -46,6 +46,10 @@ class Recipe:
     loss_offset: float = 0.0
 
     def __post_init__(self) -> None:
+        require_type(self.hidden, (tuple, list), "hidden takes a tuple of widths, such as (4,)")
+        require_type(self.bias, bool, "bias is True or False; first_bias takes the number")
+        for field in ("lr", "momentum", "weight_decay", "spread", "first_bias"):
+            require_type(getattr(self, field) or 0, Real, f"{field} takes a number")
         for field, choices in CHOICES.items():
             require_known(getattr(self, field), choices, field)
         require(0 < self.lr < math.inf, f"the rate must be a positive number, not {self.lr}")

@@ -69,6 +69,9 @@ def sweep(
     **changes: Any,
 ) -> list[Outcome]:
     """Every combination. A width replaces that of each hidden layer; seeds count up from `seed`."""
+    rates, widths = np.atleast_1d(rates).tolist(), np.atleast_1d(widths).tolist()
+    clash = (rates and "lr" in changes) or (widths and "hidden" in changes)
+    require(not clash, "give either rates or lr, and either widths or hidden")
     load = changes.pop("load", None)
     base = prepare(name, load, **changes)
     recipe = base.recipe

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import require
+from .errors import require, require_type
 from .learner import Learner
 from .ops import Array
 from .training import Run
@@ -36,6 +36,7 @@ class Trace:
 @np.errstate(all="ignore")
 def trace(run: Run, example: int = 0) -> Trace:
     """Takes the step on a copy of the run's network, with the code that trains it."""
+    require_type(run, Run, "trace takes a run, such as prepare('xor')")
     count = len(run.data.train)
     require(0 <= example < count, f"the example must be from 0 to {count - 1}, not {example}")
     x, target = run.data.batch(slice(example, example + 1), run.recipe)

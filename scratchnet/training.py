@@ -13,7 +13,7 @@ import numpy as np
 
 from .checkpoint import load_checkpoint
 from .data.examples import Batch, Data, Examples
-from .errors import require
+from .errors import require, require_type
 from .learner import Learner, build_network, initialise
 from .milestones import Milestone, milestone
 from .network import Network
@@ -165,6 +165,8 @@ def prepare(
 
 def prepare_own(data: Data, recipe: Recipe) -> Run:
     """The same for your own arrays and layer sizes."""
+    require_type(data, Data, "prepare_own takes data from from_arrays or load_mnist")
+    require_type(recipe, Recipe, "prepare_own takes a Recipe")
     return _start("custom", recipe, data, np.random.default_rng(recipe.seed))
 
 

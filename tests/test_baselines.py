@@ -67,7 +67,8 @@ def test_replay_catches_a_small_regression(where):
     planted = {
         "ops.linear": "import scratchnet.network as n; f = n.linear_input_gradient; "
         "n.linear_input_gradient = lambda *a: f(*a) * (1 + 1e-9)",
-        "optimizers.cosine_decay": "import scratchnet.learner as m; m.cosine_decay = lambda r, *_: r",
+        "optimizers.cosine_decay": "import scratchnet.learner as m; "
+        "m.cosine_decay = lambda rate, *_: rate",
     }
     result = command("replay", STORED, before=f"{NO_TORCH}; {planted[where]}")
     assert result.status == 1 and "FAULT  mnist (float64): at step" in result.out
@@ -116,7 +117,19 @@ def test_stale_and_missing_entries_fail_by_name(project, pytester, monkeypatch):
     pytester.makepyfile(test_mine=USER_TESTS.replace("test_tanh", "test_new"))
     result = project[0]("--scratchnet-replay=base")
     result.assert_outcomes(passed=1, failed=2)
-    result.stdout.fnmatch_lines(["*no entry for test_mine::test_new*", "*test_sgd #1 is stale*"])
+    result.stdout.fnmatch_lines(
+        ["*no entry for test_mine::test_new*", "*test_sgd #1 is stale*", "FAULT *"]
+    )
+
+
+def test_a_check_that_is_expected_to_fail_replays(project, pytester):
+    pytester.makepyfile(
+        test_mine=USER_TESTS + "\ndef test_caught():\n    import pytest\n"
+        "    pytest.raises(AssertionError, check_op, *elementwise(np.tanh, np.cos), like='tanh')"
+    )
+    for mode in ("record", "replay"):
+        project[0](f"--scratchnet-{mode}=base").assert_outcomes(passed=4)
+    assert "other tests' answers" in command("replay", "base").err
 
 
 def test_recording_some_tests_keeps_the_others(project):

@@ -126,6 +126,7 @@ def test_one_neuron_ends_early_with_the_reason(cli, words):
         ("valley", {"lr": 1.0}, "stalled", "lower rate"),
         ("and", {"lr": 100}, "saturated", "lower rate"),
         ("and", {"lr": 0.01}, "stalled", "higher rate"),
+        ("neuron", {"weights": (30, 30, 30), "target": 0}, "saturated", "lower rate"),
         ("xor", {"activation": "step"}, "saturated", "slope"),
         ("ball", {"lr": 500}, "saturated", "lower rate"),
         ("mnist", {"lr": 1e6, "epochs": 1}, "diverged", "lower rate"),
@@ -166,3 +167,19 @@ def test_own_arrays_and_layer_sizes():
 def test_bad_arrays(arrays, cause):
     with pytest.raises(scratchnet.InputError, match=cause):
         scratchnet.from_arrays(*arrays)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: train("xor", hidden=4), "tuple of widths"),
+        (lambda: train("neuron", bias=0.7), "first_bias"),
+        (lambda: train("xor", lr="0.1"), "lr takes a number"),
+        (lambda: train("and", table=110), "four digits"),
+        (lambda: scratchnet.trace("xor"), "takes a run"),
+        (lambda: scratchnet.Network((2, 1)).forward(np.ones(2)), "expected inputs of shape"),
+    ],
+)
+def test_hurried_calls(call, cause):
+    with pytest.raises(scratchnet.InputError, match=cause):
+        call()

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapters import elementwise, layer, per_tensor, scalar_graph
+    from .adapters import elementwise, layer, loss, per_tensor, scalar_graph
     from .checks import check_op, check_optimizer, check_training
     from .report import Mismatch, Report
 
@@ -16,6 +16,7 @@ __all__ = [
     "check_training",
     "elementwise",
     "layer",
+    "loss",
     "per_tensor",
     "scalar_graph",
 ]

@@ -1,13 +1,15 @@
 """Fit common calling styles to the checks, with the user's code untouched."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from scratchnet.errors import require_known
+from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
 
 from .request import declared, parameters_of, takes_any_keyword
@@ -50,9 +52,43 @@ def elementwise(
     return _with_keywords(forward, (function, 1)), backward
 
 
-def _assign(target: Any, path: str, value: Any) -> None:
-    owner, _, name = path.rpartition(".")
-    setattr(attrgetter(owner)(target) if owner else target, name, value)
+def loss(function: Function, gradient: Function) -> tuple[Function, Function]:
+    """A loss and its gradient for the prediction. Both take (prediction, target).
+
+    The gradient may instead take nothing, as a loss object's backward method often does.
+    """
+    takes = declared(gradient, 2)
+
+    def forward(prediction: Array, target: Array, **options: Any) -> Any:
+        value = function(prediction, target, **options)
+        arguments = (prediction, target) if parameters_of(gradient) else ()
+        return value, gradient(*arguments, **{k: v for k, v in options.items() if k in takes})
+
+    def backward(upstream: Array, slope: Array) -> Any:
+        return (np.transpose(slope) * np.transpose(upstream)).T  # one upstream value for each row
+
+    return _with_keywords(forward, (function, 2)), backward
+
+
+def _slot(target: Any, path: str) -> tuple[Any, str]:
+    """The dict, and the key in it, that a dotted path through attributes and dicts ends at."""
+    *owners, name = path.split(".")
+    for owner in owners:
+        target = _read(target, owner)
+    holder = target if isinstance(target, dict) else getattr(target, "__dict__", {})
+    if name not in holder and not hasattr(target, name):
+        require_known(name, map(str, holder), f"attribute of {type(target).__name__}:")
+    return target, name
+
+
+def _read(target: Any, path: str) -> Any:
+    owner, name = _slot(target, path)
+    return owner[name] if isinstance(owner, dict) else getattr(owner, name)
+
+
+def _write(target: Any, path: str, value: Any) -> None:
+    owner, name = _slot(target, path)
+    owner.update({name: value}) if isinstance(owner, dict) else setattr(owner, name, value)
 
 
 def layer(
@@ -64,39 +100,64 @@ def layer(
     input_grad: str | None = None,
     forward: str = "forward",
     backward: str | Function = "backward",
+    reused: bool = True,
 ) -> tuple[Function, Function]:
     """An object with forward and backward methods.
 
     `make(*parameters, **options)` builds it; the arrays are then put in the attributes `params`,
     and their gradients read from the attributes `grads`. `output` and `input_grad` name the
     attributes to read where the methods return nothing. `backward` may be a function of
-    (object, upstream). Each backward runs on a new object, so it may accumulate or update.
+    (object, upstream). Unless `reused` is off, the object has first been through another batch,
+    after which its gradients were zeroed, as in training.
     """
+    built = hasattr(make, forward) and not isinstance(make, type)
+    require(
+        callable(make) and not built, "layer() takes a class or a function that makes the object"
+    )
+    require(len(params) == len(grads), "layer() needs one name in grads= for each in params=")
+
+    def new(parameters: Sequence[Array], options: dict[str, Any]) -> Any:
+        try:
+            return make(*parameters, **options)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"layer() calls make with the {len(params)} parameter arrays and got {error!r}; "
+                "pass a function such as lambda w, b: Dense(*w.shape)"
+            ) from error
+
+    def forward_on(instance: Any, arrays: Sequence[Array]) -> Any:
+        count = len(arrays) - len(params)
+        for path, array in zip(params, arrays[count:]):
+            _write(instance, path, array.copy(order="K"))
+        returned = _read(instance, forward)(*arrays[:count])
+        return _read(instance, output) if output else returned
+
+    def backward_on(instance: Any, upstream: Array) -> Any:
+        return (
+            backward(instance, upstream)
+            if callable(backward)
+            else _read(instance, backward)(upstream)
+        )
 
     def run(arrays: Sequence[Array], options: dict[str, Any]) -> tuple[Any, Any]:
-        inputs, parameters = np.split(np.arange(len(arrays)), [len(arrays) - len(params)])
-        own = [arrays[index].copy(order="K") for index in parameters]
-        instance = make(*own, **options)
-        for path, array in zip(params, own):
-            _assign(instance, path, array)
-        returned = getattr(instance, forward)(*(arrays[index] for index in inputs))
-        return instance, attrgetter(output)(instance) if output else returned
+        instance = new([a.copy() for a in arrays[len(arrays) - len(params) :]], options)
+        if reused:
+            with suppress(Exception):  # the real pass reports it, in its place
+                other = forward_on(instance, [np.flip(array).copy() for array in arrays])
+                backward_on(instance, np.ones_like(other))
+                for path in grads:
+                    _write(instance, path, np.zeros_like(_read(instance, path)))
+        return instance, forward_on(instance, arrays)
 
     def forward_pass(*arrays: Array, **options: Any) -> Any:
-        state = np.random.get_state()  # a later object must draw the same dropout mask
         instance, result = run(arrays, options)
-        return result, ([instance], arrays, options, state)
+        return result, instance
 
-    def backward_pass(upstream: Array, cache: Any) -> Any:
-        unused, arrays, options, state = cache
-        if not unused:
-            np.random.set_state(state)
-            unused.append(run(arrays, options)[0])
-        instance = unused.pop()
-        step = backward if callable(backward) else getattr(type(instance), backward)
-        returned = step(instance, upstream)
-        grad_x = attrgetter(input_grad)(instance) if input_grad else returned
-        return grad_x, *(attrgetter(path)(instance) for path in grads)
+    def backward_pass(upstream: Array, instance: Any) -> Any:
+        instance = copy.deepcopy(instance)  # so that it may accumulate, or use up its cache
+        returned = backward_on(instance, upstream)
+        grad_x = _read(instance, input_grad) if input_grad else returned
+        return grad_x, *(_read(instance, path) for path in grads)
 
     return _with_keywords(forward_pass, (make, len(params))), backward_pass
 

@@ -26,7 +26,7 @@ def _run(request: Request) -> Report:
 
             with examining(request) as exam:
                 examine(exam, report)
-                if baseline and report.passed:
+                if baseline and report.tensors:  # a test may expect its check to fail
                     record(request, exam.record(), baseline, key, report)
     report.seconds = time.perf_counter() - started
     if settings.current.listener:

@@ -97,6 +97,12 @@ def record(
 @app.command(rich_help_panel=PANEL)
 def replay(folder: Folder, report: Page = None, as_json: Json = False) -> None:
     """Hold today's code to stored answers, without torch."""
+    from .baseline import Baseline
+
+    require(
+        any(key.startswith(f"{__package__}.suite.") for key in Baseline(folder, True).entries),
+        f"{folder} holds other tests' answers; use pytest --scratchnet-replay={folder}",
+    )
     _suite("replay", [], as_json, replay=folder, report=report)
 
 

@@ -61,6 +61,14 @@ class Examination(ABC):
         """Notes for code that passed."""
         return []
 
+    def unvaried(self) -> list[str]:
+        """Keywords of the user's that are not torch's, and so stayed at their defaults."""
+        return []
+
+    def clearest(self, survey: Survey) -> Trial:
+        """The failure from which to look for conventions."""
+        return survey.telling
+
     def under(self, accepted: Accepted) -> Self:
         other = copy.copy(self)
         other.accepted = accepted

@@ -1,7 +1,8 @@
 """Explanations that need only the numbers: a factor, or a limit at which values were cut off."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +97,26 @@ def clipping_cause(name: str, samples: Sequence[Sample]) -> Cause | None:
     ):
         return Cause("clipping", f"{name} is clipped to a norm of {limit:g}", len(samples))
     return None
+
+
+def _systematic(samples: Sequence[Sample]) -> bool:
+    """Rounding is noise. An error that follows the value, or the last step's error, is not."""
+
+    def follows(pairs: Iterable[tuple[Array, Array]]) -> bool:
+        alike = [
+            (a.ravel(), b.ravel()) for a, b in pairs if a.shape == b.shape and a.any() and b.any()
+        ]
+        cosines = [a @ b / (np.linalg.norm(a) * np.linalg.norm(b)) for a, b in alike]
+        return bool(cosines) and abs(float(np.mean(cosines))) > 0.8
+
+    errors = [sample.yours - sample.answer.value for sample in samples]
+    return follows(pairwise(errors)) or follows(zip(errors, (s.answer.value for s in samples)))
+
+
+def noise_cause(samples: Sequence[Sample]) -> Cause | None:
+    """For consecutive steps in float64."""
+    cause = single_precision_cause(samples)
+    return cause if cause and not _systematic(samples) else None
 
 
 def single_precision_cause(samples: Sequence[Sample]) -> Cause | None:

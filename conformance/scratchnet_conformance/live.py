@@ -39,6 +39,8 @@ def examine(exam: Examination, report: Report) -> None:
         report.headline = f"no rounding rule covers torch's `{missing}`, so nothing can be decided"
         return
     report.accept = conventions.spell(exam.accepted)
+    if unvaried := exam.unvaried():
+        report.notes.append(f"not varied, as torch has no such name: {', '.join(unvaried)}.")
     found = {name: value for name, value in exam.accepted.items() if name not in given}
     if not found:
         report.notes += exam.afterthoughts() if report.passed else []

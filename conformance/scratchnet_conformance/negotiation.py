@@ -103,7 +103,7 @@ def negotiate(exam: Examination, survey: Survey) -> tuple[Examination, Survey]:
 
     def explore(current: Examination, found: Survey, rounds: int) -> bool:
         nonlocal best, budget
-        for accepted in _advances(current, found.telling):
+        for accepted in _advances(current, current.clearest(found)):
             if (key := frozenset(accepted.items())) in seen:
                 continue
             seen.add(key)

@@ -129,7 +129,8 @@ class Collector:
             for key in ("subject", "dtype", "verdict", "examples", "used", "resolution", "seed"):
                 item.user_properties.append((f"scratchnet.{number}.{key}", check[key]))
         stage, baseline = _marked(item, "stage"), self.settings.baseline
-        if checks or (stage and (report.when == "call" or not report.passed)):
+        refused = report.failed and call.excinfo and call.excinfo.typename == "InputError"
+        if checks or refused or (stage and (report.when == "call" or not report.passed)):
             test = {"id": item.nodeid, "outcome": report.outcome, "checks": checks}
             test |= {"milestone": _marked(item, "milestone"), "stage": stage}
             explained = any(check["verdict"] != "pass" for check in checks)

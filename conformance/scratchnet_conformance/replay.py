@@ -12,7 +12,7 @@ from .baseline import Baseline, digest
 from .conventions import spell
 from .ops.candidate import Candidate
 from .optimizers.candidate import follow
-from .report import Report
+from .report import Cause, Report
 from .request import Request
 from .snippets import show
 from .training.candidate import Loop, Step
@@ -67,6 +67,8 @@ def _which_side_moved(request: Request, records: list[Any], then: str, report: R
             report.witness = f"Your code moved: torch {now} still gives the recorded answers."
             examine(exam, live := Report(report.subject, report.dtype, report.device, report.seed))
             report.cause, report.snippet = live.cause, live.snippet
+            if live.verdict == "convention":
+                report.cause = Cause("convention", f"{live.headline} (accept={live.accept!r})")
         elif _survey(request, today).failures:
             report.witness = (
                 f"Both sides moved: torch {now} agrees with neither you nor torch {then}."
@@ -81,10 +83,11 @@ def _which_side_moved(request: Request, records: list[Any], then: str, report: R
 def record(
     request: Request, records: list[Any], baseline: Baseline, key: str, report: Report
 ) -> None:
-    """Only what would replay as a pass is worth storing."""
+    """A check that passed must replay as a pass too."""
     conclude(_survey(request, records), rehearsal := Report(report.subject, report.dtype, "", 0))
     require(
-        rehearsal.passed, f"{key} cannot be recorded: a baseline's few examples give {rehearsal}"
+        rehearsal.passed or not report.passed,
+        f"{key} cannot be recorded: a baseline's few examples give {rehearsal}",
     )
     baseline.add(key, request, records, report)
 

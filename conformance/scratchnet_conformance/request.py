@@ -1,7 +1,7 @@
 """One call of a public check, with the run's defaults filled in."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,11 @@ def make_request(
 ) -> Request:
     for role, function in functions.items():
         require(callable(function), f"{role} must be a function, not {type(function).__name__}")
+    for name in ("options", "sizes", "example"):
+        value = details.get(name)
+        require(
+            value is None or isinstance(value, Mapping), f"{name}= takes a dict of names and values"
+        )
     defaults = settings.current
     # "float32", np.float32, np.dtype("float32") and torch.float32 all end in the same word.
     spelt = getattr(dtype, "__name__", None) or str(dtype or defaults.dtype).rpartition(".")[2]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scratchnet.errors import InputError
 from scratchnet.ops import Array
 
 from .answers import Answer, Answers, Outcome, Results, compare
@@ -30,6 +31,8 @@ class Breakage(Exception):
 def call(what: str, stage: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
+    except InputError:
+        raise  # an adapter was set up wrongly
     except Exception as error:
         trace = traceback.TracebackException.from_exception(error)
         here = str(Path(__file__).parent)

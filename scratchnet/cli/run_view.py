@@ -79,7 +79,7 @@ def _one_weight(run: Run) -> None:
 def _truth_table(run: Run) -> None:
     outputs = probabilities(run, run.outputs(run.data.train))[:, 0]
     rows = [
-        (str(x1), str(x2), str(t), f"{y:.3f}", "right" if (y > 0.5) == t else "WRONG")
+        (str(x1), str(x2), str(t), f"{y:.3f}", "right" if (y > 0.5 if t else y <= 0.5) else "WRONG")
         for (x1, x2), (t,), y in zip(run.data.train.x, run.data.train.y, outputs)
     ]
     console.print(table(("x1", "x2", "target", "output", " "), rows))
@@ -100,9 +100,8 @@ def _neuron(run: Run, when: str) -> None:
     x, target = run.data.batch(slice(1), run.recipe)
     loss, first = run.learner().differentiate(x, target), run.network.layers[0]
     z = "" if run.recipe.hidden else f"z {first.op.forward(x, *first.parameters)[0].item():.4g}, "
-    say(
-        f"{when}: {z}p {probabilities(run, run.outputs(run.data.train)).item():.3f}, loss {loss:.3f}"
-    )
+    p = probabilities(run, run.outputs(run.data.train)).item()
+    say(f"{when}: {z}p {p:.3f}, loss {loss:.3f}")
 
 
 def _is_neuron(run: Run) -> bool:

@@ -33,8 +33,9 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def _examples(images: Array, labels: Array, image_file: Path, label_file: Path) -> Examples:
+    require(images.size, f"{image_file}: it holds no images")
     require(
-        images.shape[1:] in ((SIDE, SIDE), (PIXELS,), (SIDE, SIDE, 1)) and len(images),
+        images.shape[1:] in ((SIDE, SIDE), (PIXELS,), (SIDE, SIDE, 1)),
         f"{image_file}: expected {SIDE} x {SIDE} images, found an array of shape {images.shape}",
     )
     require(

@@ -14,7 +14,7 @@ PATCH = 8
 
 def one_example(inputs: Sequence[float], target: float) -> Data:
     require(
-        inputs and all(map(math.isfinite, (*inputs, target))),
+        np.ndim(inputs) == 1 and len(inputs) and np.isfinite([*inputs, target]).all(),
         f"inputs and target must be finite numbers: {inputs}, {target}",
     )
     return Data("one example", Examples(np.array([inputs]), np.array([[target]])), None, 1)
@@ -23,7 +23,7 @@ def one_example(inputs: Sequence[float], target: float) -> Data:
 def truth_table(table: str) -> Data:
     """`table` lists the outputs for inputs 00, 01, 10 and 11: AND is "0001"."""
     require(
-        len(table) == 4 and set(table) <= {"0", "1"},
+        isinstance(table, str) and len(table) == 4 and set(table) <= {"0", "1"},
         f"a truth table is four digits of 0 or 1, such as 0110, not {table!r}",
     )
     targets = np.array([[int(bit)] for bit in table])

@@ -106,6 +106,7 @@ class Candidate:
         returned = call("forward", "forward", function, *arrays.values(), **keywords | extras)
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             text = f"your forward returned {describe(returned)}; expected (output, cache)"
+            text += ". elementwise(), loss() and layer() adapt other styles"
             raise Breakage("contract", text, "forward")
         count = len(case.upstream)
         outputs = returned[0] if count > 1 else [returned[0]]

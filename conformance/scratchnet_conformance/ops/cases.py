@@ -58,7 +58,7 @@ def deliberate_draws(problem: Problem) -> list[Draw]:
         {"stretch": stretch, "regime": "ordinary"} for stretch in stretches(problem)
     ]
     for option in [{}, *({name: value} for name in problem.varied for value in space[name][1:])]:
-        for regime in ("ordinary", "huge values", "whole numbers"):
+        for regime in ("ordinary", "huge values", "tiny values", "whole numbers"):
             draws.append(plain | option | {"regime": regime, "share": 1.0})
     return draws
 

@@ -75,6 +75,11 @@ class Exam(Examination):
     def trial(self, draw: Draw) -> Trial:
         return self.judge(self.case(draw), draw)
 
+    def clearest(self, survey: Survey) -> Trial:
+        # At sizes of 1 or 2 a sum, a mean and a half coincide.
+        roomy = self.trial(survey.telling.draw | cases.roomy(self.problem))
+        return roomy if roomy.progress <= survey.telling.progress else survey.telling
+
     def conventions(self, trial: Trial) -> list[str]:
         problem = self.problem
         names = [name for name in problem.row.conventions if name not in problem.passed]
@@ -86,6 +91,22 @@ class Exam(Examination):
 
     def explain(self, survey: Survey, report: Report) -> None:
         diagnose(self, survey, report)
+
+    def unvaried(self) -> list[str]:
+        keywords = declared(self.request.functions["forward"], len(self.problem.inputs))
+        numbers = [name for name, default in keywords.items() if isinstance(default, (int, float))]
+        return [name for name in numbers if name not in self.problem.passed]
+
+    def _repeats_its_mask(self) -> bool:
+        """Only a note, since an adapter may well fix the seed."""
+        draw = next(self.swept()) | cases.roomy(self.problem, False) | {"size n": 60, "size f": 60}
+        first, second = (self.trial(draw).last for _ in range(2))
+        outputs = [moment.yours["output"] for moment in (first, second) if moment]
+        return (
+            outputs[0].size > 100
+            and not outputs[0].all()
+            and np.array_equal(outputs[0], outputs[1])
+        )
 
     def afterthoughts(self) -> list[str]:
         problem, notes = self.problem, []
@@ -99,6 +120,8 @@ class Exam(Examination):
                 "given an array of integers, your code truncates its results. If it can meet "
                 "them, check it with a signature such as shapes='integer(n,f)'."
             )
+        if problem.name == "dropout" and not self.example and self._repeats_its_mask():
+            notes.append("two calls drew the same mask; in training each must draw a new one.")
         return notes
 
     def _truncates_integers(self) -> bool:

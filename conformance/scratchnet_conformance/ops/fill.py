@@ -74,6 +74,10 @@ def real(rng: Generator, shape: Shape, regime: str) -> Array:
 
 def _probability(rng: Generator, values: Array, regime: str) -> Array:
     p = np.exp(-np.logaddexp(0, -values))
+    if regime in ("tiny values", "a negative offset"):
+        return np.asarray(10 ** rng.uniform(-30, 0, p.shape))
+    if regime == "a positive offset":
+        return np.asarray(1 - 10 ** rng.uniform(-15, 0, p.shape))
     if regime in ("exact zeros", "whole numbers"):
         return np.where(rng.random(p.shape) < 0.4, np.round(p), p)
     return np.asarray(p)

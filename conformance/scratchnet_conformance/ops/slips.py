@@ -237,6 +237,7 @@ class Slips:
         op, twin, first = self.problem.name, self.oracle.twin, next(iter(case.inputs))
         if self.backward:
             text = "the backward ignores the upstream gradient"
+            text += "" if case.upstream[0].ndim else "; loss() multiplies it in for you"
             yield Slip("ignored-upstream", text, self._upstream(np.ones_like))
         if self.backward and len(case.inputs) == 1:
             kind = "mask" if op in ("relu", "dropout") else "missing-term"

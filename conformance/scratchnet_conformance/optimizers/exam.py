@@ -15,7 +15,7 @@ from ..bound import Bound
 from ..conventions import CONVENTIONS
 from ..device import read_answers, to_torch
 from ..examination import Examination
-from ..factors import ENOUGH, Sample, clipping_cause, factor_cause, single_precision_cause
+from ..factors import ENOUGH, Sample, clipping_cause, factor_cause, noise_cause
 from ..report import Cause, Report
 from ..request import declared, takes_any_keyword
 from ..search import Space, sweep
@@ -52,6 +52,7 @@ SHAPES = (
 )
 REGIMES = ("ordinary", "tiny gradients", "large gradients", "zero gradients", "fading gradients")
 FRESH = 8
+UNSUPPORTED = ("LBFGS", "SparseAdam")
 
 
 def _gradients(rng: np.random.Generator, shape: tuple[int, ...], regime: str, step: int) -> Array:
@@ -89,7 +90,16 @@ class Exam(Examination):
             k for k in DRAWN if k in self.defaults and k in offered and k not in self.pinned
         ]
         self.passed = self.varied + [k for k in self.pinned if k in self.keywords or accepts_all]
+        for name, default in self.keywords.items():
+            if default is inspect.Parameter.empty:
+                require_known(name, self.defaults, f"parameter of make, for {like.__name__}:")
+        require(
+            like.__name__ not in UNSUPPORTED, f"{like.__name__} needs a closure or sparse tensors"
+        )
         self.example = self.request.details.get("example")
+
+    def unvaried(self) -> list[str]:
+        return [name for name in self.keywords if name not in self.defaults]
 
     @property
     def space(self) -> Space:
@@ -228,7 +238,7 @@ class Exam(Examination):
         fresh = [self.trial(draw) for draw in draws]
         if sum(trial.failed for trial in fresh) < ENOUGH:
             return None
-        for switch, kind, text in slips_of(self.family, {}):
+        for switch, kind, text in slips_of(self.family, {}, int(found.progress[0]) - 1):
             slipped = self.under(self.accepted | switch)
             if not any(slipped.trial(draw | {"hasty": True}).failed for draw in draws):
                 return Cause(kind, text, len(draws))
@@ -246,7 +256,7 @@ class Exam(Examination):
             return None
         cause = factor_cause(name, samples) or clipping_cause(name, samples)
         if not cause and self.request.dtype == "float64":
-            cause = single_precision_cause(samples)
+            cause = noise_cause(samples)
         return cause or self._mishandled([trial.draw for trial in fresh if trial.failed])
 
     def _mishandled(self, draws: list[Draw]) -> Cause | None:

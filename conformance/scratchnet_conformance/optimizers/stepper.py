@@ -47,15 +47,17 @@ def conventions_of(family: str, hyper: Hyper) -> list[str]:
     return [name for name in names if not _without_effect(name, family, hyper)]
 
 
-def slips_of(family: str, hyper: Hyper) -> Iterator[tuple[Accepted, str, str]]:
-    """Each slip's switch, kind and wording."""
+def slips_of(family: str, hyper: Hyper, right_steps: int) -> Iterator[tuple[Accepted, str, str]]:
+    """Each slip's switch, kind and wording. The steps that were right may be one epoch."""
     for name, (off, kind) in NEUTRAL.items():
         if not hyper or hyper.get(name, off) != off:
             yield {f"without {name}": None}, kind, f"{name} is never applied"
     yield {FIXED_RATE: None}, "ignored-option", "the rate stays at its first value"
     for slip in formulas.SLIPS:
         if family in slip.families and not _without_effect(slip.switch, family, hyper):
-            yield from (({slip.switch: n}, slip.kind, slip.text.format(n)) for n in slip.values)
+            late = slip.values is formulas.EPOCHS and right_steps > slip.values[-1]
+            for value in [right_steps] if late else slip.values:
+                yield {slip.switch: value}, slip.kind, slip.text.format(value)
 
 
 class Stepper:

@@ -12,7 +12,7 @@ from scratchnet_reference import Twin
 from ..answers import Answers, Results
 from ..baseline import digest_answer
 from ..examination import Examination
-from ..factors import ENOUGH, Sample, clipping_cause, factor_cause, single_precision_cause
+from ..factors import ENOUGH, Sample, clipping_cause, factor_cause, noise_cause
 from ..optimizers.stepper import conventions_of, family_of, slips_of
 from ..report import Cause, Report
 from ..search import Space, sweep
@@ -35,6 +35,12 @@ LABELS = "labels", "inputs meet the wrong labels: with one label per batch all i
 
 def _one_label(batches: list[Batch]) -> list[Batch]:
     return [(x, np.repeat(y[:1], len(y), axis=0)) for x, y in batches]
+
+
+def _more_short_ones(batches: list[Batch]) -> list[Batch]:
+    x, y = batches[0]
+    sizes = [max(len(x) * sixths // 6, 1) for sixths in range(6, 0, -1)]
+    return [(x[-size:], y[-size:]) for size in sizes]
 
 
 def _full_only(batches: list[Batch]) -> list[Batch]:
@@ -157,13 +163,16 @@ class Exam(Examination):
             text = "a prediction (n, 1) is broadcast against a target (n,)"
             slips += [("forward", ({"crossed": None}, "shape", text))]
         if name.startswith("update "):
-            slips += [("update", slip) for slip in slips_of(*optimizer)]
+            slips += [("update", slip) for slip in slips_of(*optimizer, int(trial.progress[0]) - 1)]
         for stage, (switch, kind, text) in slips if wrong_steps >= ENOUGH else ():
             if not (
                 slipped := self.under(self.accepted | switch).trial(draw | {"hasty": True})
             ).failed:
                 report.stage = stage
                 return Cause(kind, text, slipped.steps)
+        batches = trial.case.batches
+        if len(batches[int(trial.progress[0]) - 1][0]) < len(batches[0][0]):
+            failures = [*failures, self.trial(draw | {"cure": _more_short_ones})]
         samples = [sample for failure in failures for sample in self._samples(failure, name)]
         buffer = (
             name.startswith("update ") and name.removeprefix("update ") not in trial.case.trained
@@ -180,7 +189,7 @@ class Exam(Examination):
             cured = self.trial(draw | {"cure": cure})
             if not (cured.moments or cured.breakage) and cured.steps >= ENOUGH:
                 return Cause(kind, text, cured.steps)
-        return single_precision_cause(samples) if self.request.dtype == "float64" else None
+        return noise_cause(samples) if self.request.dtype == "float64" else None
 
     def explain(self, survey: Survey, report: Report) -> None:
         trial = found = survey.telling

@@ -147,6 +147,8 @@ class ModuleProblem:
         missing = [name for name in ("loss", "optimizer", "batches") if name not in details]
         require(not missing, f"with a module, check_training also needs {', '.join(missing)}")
         require(callable(details["optimizer"]), "optimizer= takes a function of the parameters")
+        usable = callable(details["loss"]) and not isinstance(details["loss"], type)
+        require(usable, "loss= takes a function such as F.mse_loss, or an instance: nn.MSELoss()")
         require("options" not in details, "options= goes with a milestone, not with a module")
         pairs = list(details["batches"]) if isinstance(details["batches"], Iterable) else []
         paired = all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs)
