@@ -51,7 +51,7 @@ SHAPES = (
     ((40, 9), (2,)),
 )
 REGIMES = ("ordinary", "tiny gradients", "large gradients", "zero gradients", "fading gradients")
-FRESH = 8
+FRESH, DORMANT_STEPS = 8, 100
 UNSUPPORTED = ("LBFGS", "SparseAdam")
 
 
@@ -66,7 +66,10 @@ def _gradients(rng: np.random.Generator, shape: tuple[int, ...], regime: str, st
             return np.asarray(g * (rng.random(shape) < 0.5) + 0.0)
         case "fading gradients":
             return g * 0.01 ** min(step, 3)
-    return g.round(1) + 0.05  # short to print, and never zero
+    g = g.round(1) + 0.05  # short to print, and never zero
+    if g.size > 100 and step < DORMANT_STEPS:
+        g[0] = 0.0  # like the weights of a pixel that is almost always blank
+    return g
 
 
 class Exam(Examination):

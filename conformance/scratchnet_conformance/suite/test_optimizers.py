@@ -38,4 +38,9 @@ def test_optimizer(name: str, dtype: str) -> None:
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer_defaults(name: str) -> None:
     kind = OPTIMIZERS[name]
-    check_optimizer(_maker(kind), like=kind.__name__, profile="quick")
+    hyper: dict[str, Any] = {"momentum": 0.9} if name == "sgd" else {}
+
+    def make(params: list[Array], lr: float) -> Any:
+        return kind(params, lr, **hyper).step
+
+    check_optimizer(make, like=kind.__name__, profile="quick", **hyper)
