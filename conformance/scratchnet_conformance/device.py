@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.deterministic
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -35,6 +36,11 @@ def hardware(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
 
 
+def _switch_off(stack: ExitStack, owner: object, name: str) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, False)
+
+
 def _full_precision(stack: ExitStack) -> None:
     """torch has an old and a new switch for TF32; both are set, and both put back."""
     backends: Any = torch.backends
@@ -61,8 +67,9 @@ def torch_state(device: torch.device, threads: int = 1) -> Iterator[None]:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         _full_precision(stack)
         if on_gpu:
-            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
+            _switch_off(stack, torch.backends.cudnn, "enabled")
+            # Deterministic mode would otherwise launch a kernel to fill every new tensor.
+            _switch_off(stack, torch.utils.deterministic, "fill_uninitialized_memory")
             stack.callback(
                 torch.use_deterministic_algorithms,
                 torch.are_deterministic_algorithms_enabled(),

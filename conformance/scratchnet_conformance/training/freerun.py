@@ -14,7 +14,7 @@ from scratchnet.ops import Array
 from .side import Side
 
 TWINS = 3
-NOISE = 2  # in eps, on every parameter at every step
+NOISE = 2  # in eps, on every parameter and gradient at every step
 MARGIN = 10
 CURVE_POINTS = 500
 
@@ -32,16 +32,25 @@ class FreeRun:
         self.eps = float(np.finfo(self.torch.dtype).eps)
         self.rng = np.random.default_rng(seed)
         # One long stretch of noise, read from a new place each time, costs nothing to draw.
-        size = max(p.numel() for p in self.torch.trained.values())
-        noise = self.rng.standard_normal(2 * size + 1000) * NOISE * self.eps
-        self.noise = torch.from_numpy(noise.astype(self.torch.dtype)).to(self.torch.device)
+        self.noise = torch.empty(0)
         names = ("step", "your loss", "torch's loss", "your drift", "torch's own drift")
         self.curves: dict[str, list[float]] = {name: [] for name in names}
         self.allowed = self.seconds = 0.0
         self.exceeded_at: int | None = None
         self.ends_within = True
+        for twin in self.twins:
+            for module in twin.model.modules():
+                module.register_forward_hook(self._jostle_each_example)
+
+    def _jostle_each_example(self, module: object, inputs: object, output: object) -> None:
+        """Examples' shares of a gradient can cancel, and then their rounding is what is left."""
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(lambda g: g.addcmul(self._noise_like(g), g))
 
     def _noise_like(self, tensor: Tensor) -> Tensor:
+        if len(self.noise) < 2 * tensor.numel():
+            noise = self.rng.standard_normal(2 * tensor.numel() + 1000) * NOISE * self.eps
+            self.noise = torch.from_numpy(noise).to(tensor)
         start = int(self.rng.integers(len(self.noise) - tensor.numel()))
         return self.noise[start : start + tensor.numel()].view(tensor.shape)
 
