@@ -131,6 +131,15 @@ class Trial:
             self.moments.append(moment)
         return moment
 
+    def drop_arrays(self) -> None:
+        """Keeps which tensors were wrong, and where in the flow."""
+        nothing = Answer(np.empty(0), np.empty(0), "")
+        self.moments = [
+            moment._replace(yours={}, answers=dict.fromkeys(moment.answers, nothing))
+            for moment in self.moments[:1]
+        ]
+        self.case = self.last = None
+
     def note_dtypes(self, arrays: Iterable[Array], accepted: Container[str]) -> None:
         if self.dtype == "float32" and "float64_promotion" not in accepted:
             self.promoted |= any(array.dtype == "float64" for array in arrays)

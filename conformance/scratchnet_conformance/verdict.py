@@ -7,13 +7,14 @@ from .report import Cause, Report, TensorResult
 from .trial import STAGES, Trial, merge
 
 DECISIVE_EXAMPLES = 5
-FAILURES_KEPT = 200
+ELEMENTS_KEPT = 1_000_000  # past this, only the failure to be explained keeps its arrays
 
 
 @dataclass
 class Survey:
     examples: int = 0
     steps: int = 0
+    elements: int = 0
     tensors: dict[str, TensorResult] = field(default_factory=dict)
     failures: list[Trial] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
@@ -29,8 +30,11 @@ class Survey:
         self.other_subgradient |= trial.other_subgradient
         self.torch_side_off = self.torch_side_off or trial.torch_side_off
         self.curves = max(self.curves, trial.curves, key=lambda c: sum(map(len, c.values())))
-        if trial.failed and len(self.failures) < FAILURES_KEPT:
+        if trial.failed:
             self.failures.append(trial)
+            self.elements += sum(a.size for moment in trial.moments for a in moment.yours.values())
+            if self.elements > ELEMENTS_KEPT and self.telling is not trial:
+                trial.drop_arrays()
         return not trial.failed
 
     @property

@@ -37,6 +37,10 @@ class Case:
     regime: str = "ordinary"
     seed: int = 0
 
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self.inputs.values())
+
     def role(self, name: str) -> str:
         return "parameter" if name in self.parameters else "data"
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .exam import Exam
 
 FRESH = 15  # examples of each sort: like the failures, and at large
+LARGE = 50_000  # elements; fewer fresh examples are drawn from there on
 # A slip that makes no sense for an op shows as one of these, and is passed over.
 INAPPLICABLE = (
     InputError,
@@ -66,8 +67,9 @@ class Inquiry:
         alike = [t for t in failures if ordinary(t) == ordinary(trial)]
         alike = [t for t in alike if t.culprit == trial.culprit] or [trial]
         seed = exam.request.seed, 2
-        self.near = self._reseeded([t.draw for t in alike], 2 * FRESH)
-        at_large = sweep(exam.space, FRESH, seed, regime=trial.draw["regime"], stretch=None)
+        count = FRESH if trial.case.size < LARGE else ENOUGH
+        self.near = self._reseeded([t.draw for t in alike], 2 * count)
+        at_large = sweep(exam.space, count, seed, regime=trial.draw["regime"], stretch=None)
         self.fresh = self.near + [exam.trial(draw) for draw in at_large]
         self.slips = Slips(exam.problem, exam.oracle, self.name)
 

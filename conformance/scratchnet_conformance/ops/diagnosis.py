@@ -109,6 +109,10 @@ def _fails_on(survey: Survey) -> str:
     return f"Ordinary inputs pass. It fails only {where}: {names}."
 
 
+def _spelt_out(case: Case) -> bool:
+    return case.size <= MOST_SPELT_OUT and case.drop_rate is None
+
+
 def example_of(case: Case) -> dict[str, Any]:
     upstream = case.upstream[0] if len(case.upstream) == 1 else tuple(case.upstream)
     options = {name: case.options[name] for name in case.passed}
@@ -123,7 +127,7 @@ def diagnose(exam: "Exam", survey: Survey, report: Report) -> None:
     if not exam.example:
         report.fails_on = _fails_on(survey)
         smaller = exam.shrunk(trial)
-        trial = _simplified(exam, smaller) if case.drop_rate is None else smaller
+        trial = _simplified(exam, smaller) if _spelt_out(smaller.case) else smaller
     locate(trial, report)
     if found.moments:
         report.witness = _witness(exam, found) if ordinary(found) else _witness(exam, trial)
@@ -137,8 +141,6 @@ def diagnose(exam: "Exam", survey: Survey, report: Report) -> None:
     report.example = {name: show(value) for name, value in example.items()}
     for name in exam.problem.pinned:
         example.pop(name, None)
-    size = sum(array.size for array in trial.case.inputs.values())
-    spelt = size <= MOST_SPELT_OUT and case.drop_rate is None
     report.snippet = snippet(
-        exam.request, exam.accepted, example=literal(example) if spelt else None
+        exam.request, exam.accepted, example=literal(example) if _spelt_out(trial.case) else None
     )

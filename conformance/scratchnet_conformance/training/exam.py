@@ -173,7 +173,12 @@ class Exam(Examination):
         batches = trial.case.batches
         if len(batches[int(trial.progress[0]) - 1][0]) < len(batches[0][0]):
             failures = [*failures, self.trial(draw | {"cure": _more_short_ones})]
-        samples = [sample for failure in failures for sample in self._samples(failure, name)]
+        samples = [
+            sample
+            for failure in failures
+            if failure.case
+            for sample in self._samples(failure, name)
+        ]
         buffer = (
             name.startswith("update ") and name.removeprefix("update ") not in trial.case.trained
         )
