@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def prepared(work, data):
 
 def ours(run, steps):
     """What `scratchnet train` times, the gathering and scaling of each batch included."""
-    learner, batches = run.learner(), run.batches()
+    learner, batches = run.learner(), chain.from_iterable(iter(run.batches, None))
 
     def work():
         with run.threads():

@@ -67,7 +67,7 @@ class Inquiry:
         alike = [t for t in failures if ordinary(t) == ordinary(trial)]
         alike = [t for t in alike if t.culprit == trial.culprit] or [trial]
         seed = exam.request.seed, 2
-        count = FRESH if trial.case.size < LARGE else ENOUGH
+        self.count = count = FRESH if trial.case.size < LARGE else ENOUGH
         self.near = self._reseeded([t.draw for t in alike], 2 * count)
         at_large = sweep(exam.space, count, seed, regime=trial.draw["regime"], stretch=None)
         self.fresh = self.near + [exam.trial(draw) for draw in at_large]
@@ -237,7 +237,7 @@ class Inquiry:
             cases.roomy(self.exam.problem, False),
             *long,
         ):
-            trials = self._reseeded([self.trial.draw | choices], FRESH // 2)
+            trials = self._reseeded([self.trial.draw | choices], max(self.count // 2, ENOUGH))
             slips = chain_slips(self.slips, trials[0].case) if trials[0].failed else ()
             if cause := self._first_fit(slips, trials):
                 return cause

@@ -18,8 +18,10 @@ from .slips import FROM_OUTPUT, NORM_AXES, Slip, Slips, eps_inside, normalised
 from .table import Twin
 
 MOST_PAIRS = 120
+LONGEST_DIAGONAL = 32  # it takes one backward pass for each place
 Edge = tuple[Any, int]  # a node of the graph, and which of its inputs
-Change = Callable[[Any, Tensor, Tensor], Tensor]  # (node, gradient out of it, gradient into it)
+Step = tuple[str, Any]  # a node's name, and its output if it is an activation
+Change = Callable[[Step, Tensor, Tensor], Tensor]  # (step, gradient out of it, gradient into it)
 
 
 def _softmax(x: Tensor, dim: int = -1) -> Tensor:
@@ -78,33 +80,37 @@ def _step(node: Any) -> str:
 
 
 def _planting(places: tuple[int, ...], change: Change) -> Any:
-    def hook(node: Any, index: int, outs: tuple[Tensor, ...], into: tuple[Tensor, ...]) -> Any:
+    def hook(step: Step, index: int, outs: tuple[Tensor, ...], into: tuple[Tensor, ...]) -> Any:
         if outs[index] is None or into[0] is None:
             return None
-        return (*outs[:index], change(node, outs[index], into[0]), *outs[index + 1 :])
+        return (*outs[:index], change(step, outs[index], into[0]), *outs[index + 1 :])
 
     def meddle(outputs: list[Tensor], inputs: dict[str, Tensor]) -> None:
         edges = _edges(outputs)
         for node, index in (edges[place] for place in places):
-            node.register_hook(partial(hook, node, index))
+            # A hook that held its own node would keep the whole graph alive for good.
+            result = getattr(node, "_saved_result", None) if _step(node) in INVERSES else None
+            step = _step(node), None if result is None else result.detach()
+            node.register_hook(partial(hook, step, index))
 
     return meddle
 
 
-def _cut(node: Any, out: Tensor, into: Tensor) -> Tensor:
+def _cut(step: Step, out: Tensor, into: Tensor) -> Tensor:
     return torch.zeros_like(out)
 
 
-def _bypass(node: Any, out: Tensor, into: Tensor) -> Tensor:
+def _bypass(step: Step, out: Tensor, into: Tensor) -> Tensor:
     return into.reshape(out.shape).clone()
 
 
-def _transposed(node: Any, out: Tensor, into: Tensor) -> Tensor:
+def _transposed(step: Step, out: Tensor, into: Tensor) -> Tensor:
     return out.mT.clone()
 
 
-def _given_input(node: Any, out: Tensor, into: Tensor) -> Tensor:
-    return into * FROM_OUTPUT[_step(node)](INVERSES[_step(node)](node._saved_result))
+def _given_input(step: Step, out: Tensor, into: Tensor) -> Tensor:
+    name, result = step
+    return into * FROM_OUTPUT[name](INVERSES[name](result))
 
 
 def _diagonal(slips: Slips, axis: int, case: Case) -> Answer:
@@ -145,7 +151,7 @@ def _turned_round(slips: Slips, name: str, case: Case) -> Answer:
 
 
 def _whole_terms(slips: Slips, case: Case) -> Iterator[Slip]:
-    for axis in range(case.upstream[0].ndim):
+    for axis in (i for i, size in enumerate(case.upstream[0].shape) if size <= LONGEST_DIAGONAL):
         text = (
             f"only the diagonal of the Jacobian: what each place along axis {axis} "
             "does to the others is left out"
