@@ -12,7 +12,7 @@ test: $(READY)
 
 # Fails where there is no GPU, rather than skipping everything.
 test-cuda: $(READY)
-	$(BIN)/scratchnet verify --device cuda
+	$(BIN)/python -m benchmarks.devices
 	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_cuda.py
 
 lint: $(READY)

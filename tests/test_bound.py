@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scratchnet_conformance import check_op, check_optimizer
-from scratchnet_conformance.bound import Bound
+from scratchnet_conformance.bound import Bound, composites
 
 from .torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
 
@@ -57,3 +57,19 @@ def test_errors_follow_views_and_in_place_changes():
         x.T[1].add_(1000.0)
     errors = bound.error(x) / bound.eps
     assert (errors[:, 1] > 4000).all() and (errors[:, ::2] == 4).all()
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_formulas_of_the_gpus_fused_cells(kind):
+    cell, lstm = kind(3, 4).double(), kind is torch.nn.LSTMCell
+    x, h, c, g = (torch.randn(2, size, dtype=torch.float64) for size in (3, 4, 4, 4))
+    expected = cell(x, (h, c))[0] if lstm else cell(x, h)
+    parts = x @ cell.weight_ih.T, h @ cell.weight_hh.T, c if lstm else h, cell.bias_ih, cell.bias_hh
+    if lstm:
+        output, new, gates = composites.lstm_cell(*parts)
+        grad_bias = composites.lstm_cell_backward(g, None, c, new, gates, True)[-1]
+    else:
+        output, workspace = composites.gru_cell(*parts)
+        grad_bias = composites.gru_cell_backward(g, workspace, True)[-1]
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(grad_bias, torch.autograd.grad(expected, cell.bias_hh, g)[0])

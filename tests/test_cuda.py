@@ -139,3 +139,10 @@ def test_compare_on_the_full_mnist(mnist_folder, dtype):
     words = ("--device", "cuda", "--data", mnist_folder, "--dtype", dtype, "--json")
     facts = command("compare", "mnist", *words).json
     assert facts["passed"] and facts["torch"]["accuracy"] >= 0.981, facts["explanation"]
+
+
+def test_a_diagnosis_leaves_the_gpu_usable():
+    from scratchnet.losses import mse
+
+    report = failure(check_op, mse, lambda g, c: np.sin(c.error), like="mse_loss", device="cuda")
+    assert report.verdict == "fault" and torch.ones(1, device="cuda").item() == 1

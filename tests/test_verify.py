@@ -106,6 +106,11 @@ def test_compare_does_not_call_a_wrong_update_rounding(cli, monkeypatch):
     assert facts["verdict"] == "fault" and "not rounding" in facts["explanation"]
 
 
+def test_compare_is_undecided_once_a_run_is_not_finite(cli):
+    result = cli("compare", "ball", "--lr", "1e300", "--epochs", "5", "--json")
+    assert (result.status, result.json["verdict"]) == (1, "undecided")
+
+
 def test_both_sides_reach_the_mnist_goal(cli, mnist_folder):
     facts = cli("compare", "mnist", "--data", mnist_folder, "--json").json
     assert facts["passed"], facts["explanation"]

@@ -53,7 +53,9 @@ def describe(value: Any) -> str:
 def snapshot(value: Any, what: str, stage: str, dtype: str) -> Array:
     """A private NumPy copy, also of a CuPy array or CUDA tensor. Python numbers take `dtype`."""
     if not isinstance(value, (np.ndarray, np.generic)) and hasattr(value, "__dlpack__"):
-        value = np.from_dlpack(value.detach() if hasattr(value, "detach") else value, device="cpu")
+        value = np.from_dlpack(
+            value.detach().cpu() if hasattr(value, "detach") else value, device="cpu"
+        )
     try:
         array = np.array(value)
     except ValueError:

@@ -64,6 +64,8 @@ class Slips:
     """The slips that could account for one wrong tensor, the most specific first."""
 
     def __init__(self, problem: Problem, oracle: Oracle, name: str) -> None:
+        # A slip may leave an op's domain, and on a GPU that failed assertion would be fatal.
+        oracle = replace(oracle, device=torch.device("cpu")) if problem.name else oracle
         self.problem, self.oracle, self.name = problem, oracle, name
         self.backward = name.startswith("grad ")
 
@@ -272,7 +274,8 @@ class Slips:
             yield Slip("shape", "a prediction (n, 1) is broadcast against a target (n,)", crossed)
         if op:
             yield from self._of_other_ops()
-        for one, other in permutations(case.inputs, 2) if len(case.inputs) < 4 else ():
+        reals = [item.name for item in self.problem.inputs if op or item.kind == "real"]
+        for one, other in permutations(reals, 2) if len(case.inputs) < 4 else ():
 
             def exchanged(c: Case, one: str = one, other: str = other) -> Answer:
                 return self.ask(replace(c, inputs=c.inputs | {one: c.inputs[other]}))

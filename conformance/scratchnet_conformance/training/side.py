@@ -1,6 +1,7 @@
 """One torch copy of the model with its optimiser, bounded or plain."""
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -40,8 +41,19 @@ def guardable(loss: Loss) -> str:
     return next((name for name, forms in GUARDABLE.items() if {loss, type(loss)} & {*forms}), "")
 
 
+def _letting_nan_through(loss: Loss) -> Loss:
+    """torch refuses a NaN probability, fatally on a GPU. A diverged run should just say NaN."""
+
+    def tolerant(p: Tensor, target: Tensor) -> Tensor:
+        lost = p.isnan()
+        return loss(p.masked_fill(lost, 0.5), target).masked_fill(lost.any(), math.nan)
+
+    return tolerant
+
+
 def _under(loss: Loss, accepted: Accepted) -> Loss:
     name, scales = guardable(loss), [SCALES[key] for key in SCALES if key in accepted]
+    loss = _letting_nan_through(loss) if name == "binary_cross_entropy" else loss
     guarded = name and accepted.keys() & set(GUARD_NAMES) and from_probabilities(name, accepted)
 
     def conventional(output: Tensor, target: Tensor) -> Tensor:
