@@ -7,8 +7,9 @@ READY := .venv/installed
 verify: $(READY)
 	$(BIN)/scratchnet verify $(ARGS)
 
+# One thread for each worker, or their pools spin against each other.
 test: $(READY)
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 # Fails where there is no GPU, rather than skipping everything.
 test-cuda: $(READY)
