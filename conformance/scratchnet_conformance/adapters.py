@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from scratchnet.errors import InputError, require, require_known
+from scratchnet.errors import require, require_known
 from scratchnet.ops import Array
 
 from .request import declared, parameters_of, takes_any_keyword
+from .trial import AdapterError
 
 Function = Callable[..., Any]
 
@@ -77,7 +78,8 @@ def _slot(target: Any, path: str) -> tuple[Any, str]:
         target = _read(target, owner)
     holder = target if isinstance(target, dict) else getattr(target, "__dict__", {})
     if name not in holder and not hasattr(target, name):
-        require_known(name, map(str, holder), f"attribute of {type(target).__name__}:")
+        known = ", ".join(map(str, holder))
+        raise AdapterError(f"{type(target).__name__} has no {name!r}. Expected one of: {known}")
     return target, name
 
 
@@ -120,7 +122,7 @@ def layer(
         try:
             return make(*parameters, **options)
         except (TypeError, ValueError) as error:
-            raise InputError(
+            raise AdapterError(
                 f"layer() calls make with the {len(params)} parameter arrays and got {error!r}; "
                 "pass a function such as lambda w, b: Dense(*w.shape)"
             ) from error

@@ -9,6 +9,7 @@ import pytest
 
 from . import settings
 
+REFUSALS = ("InputError", "AdapterError")  # by name, to import nothing
 MARKERS = {
     "scratchnet_milestone(name=...)": "the milestone that a test checks",
     "scratchnet_stage(name=...)": "ops, optimizers, networks, gradients, trajectory or data",
@@ -129,7 +130,7 @@ class Collector:
             for key in ("subject", "dtype", "verdict", "examples", "used", "resolution", "seed"):
                 item.user_properties.append((f"scratchnet.{number}.{key}", check[key]))
         stage, baseline = _marked(item, "stage"), self.settings.baseline
-        refused = report.failed and call.excinfo and call.excinfo.typename == "InputError"
+        refused = report.failed and call.excinfo and call.excinfo.typename in REFUSALS
         if checks or refused or (stage and (report.when == "call" or not report.passed)):
             test = {"id": item.nodeid, "outcome": report.outcome, "checks": checks}
             test |= {"milestone": _marked(item, "milestone"), "stage": stage}

@@ -28,11 +28,15 @@ class Breakage(Exception):
         self.kind, self.text, self.stage, self.trace = kind, text, stage, trace
 
 
+class AdapterError(InputError):
+    """An adapter was set up wrongly, which is no fault of the code that it wraps."""
+
+
 def call(what: str, stage: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
-    except InputError:
-        raise  # an adapter was set up wrongly
+    except AdapterError:
+        raise
     except Exception as error:
         trace = traceback.TracebackException.from_exception(error)
         here = str(Path(__file__).parent)

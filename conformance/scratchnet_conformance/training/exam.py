@@ -123,7 +123,7 @@ class Exam(Examination):
         layouts = [*LAYOUTS, *["one_hot_targets"] * bool(trial.case.classes)]
         layouts += ["channels_last"] * (trial.case.batches[0][0].ndim == 4)
         if not trial.moments:
-            return layouts if not trial.steps else []
+            return layouts if not (trial.steps or trial.curves) else []
         if trial.culprit == "loss":
             guards = ["log_guard", "clip", "floor"] * bool(guardable(twin.loss))
             first = trial.moments[0].step == 1
