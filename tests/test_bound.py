@@ -73,3 +73,12 @@ def test_formulas_of_the_gpus_fused_cells(kind):
         grad_bias = composites.gru_cell_backward(g, workspace, True)[-1]
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(grad_bias, torch.autograd.grad(expected, cell.bias_hh, g)[0])
+
+
+def test_the_deviation_of_a_constant_row_is_a_kink():
+    """torch's float32 finds a spread in this row, where its float64 finds none."""
+    like, shapes = CUSTOM["moments"]
+    example = {"x1": [[-1.9578057527542114] * 5, [1.0, 2.0, 4.0, 0.0, 3.0]], "upstream": [1.0, 1.0]}
+    assert check_op(
+        *of_custom(like), like=like, shapes=shapes, example=example, dtype="float32"
+    ).passed

@@ -110,7 +110,10 @@ def either(bound: Bound, op: Any, condition: Tensor, a: Tensor, b: Tensor) -> Te
     doubt = bound.error(condition)
     if not is_real(result) or not isinstance(doubt, Tensor):
         return result
-    near = (doubt > 0) & (a - b).isfinite()
+    # A guard against a pole, as in std's backward at zero spread, leaves the answer open.
+    finite = (a - b).isfinite()
+    bound.error(result).masked_fill_((doubt > 0) & ~finite, math.inf)
+    near = (doubt > 0) & finite
     bound.error(result).add_(torch.where(near, bound.error(a) + bound.error(b), 0.0))
     return _span(bound, result, near, a, b)
 
