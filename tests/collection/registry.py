@@ -23,6 +23,7 @@ class Entry:
 
 
 ENTRIES = {}
+CAUSES = Path(__file__).with_name("causes.txt")
 
 
 def op(forward, backward, **keywords):
@@ -38,7 +39,8 @@ def training(train, **keywords):
 
 
 def _register(build, verdict, causes=()):
-    name = f"{build.__module__.rpartition('.')[2]}.{build.__name__}"
+    name = f"{build.__module__.split('.')[-2]}.{build.__name__}"
+    assert name not in ENTRIES, f"two samples are called {name}"
     ENTRIES[name] = Entry(name, verdict, build, frozenset(causes))
     return build
 
@@ -57,8 +59,8 @@ def convention(build):
 
 
 def load():
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        importlib.import_module(f"{__package__}.{module.name}")
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        importlib.import_module(module.name)
     return list(ENTRIES.values())
 
 
@@ -79,3 +81,9 @@ def cause_is_true(entry, report):
     return bool(
         entry.causes & ({"ignored-option", "misused-option"} if kind == "option" else {kind})
     )
+
+
+def pinned(text=None):
+    """By fault, the kinds of cause that it must go on getting: one, or any of several true ones."""
+    lines = (CAUSES.read_text() if text is None else text).splitlines()
+    return {name: set(kinds) for name, *kinds in map(str.split, lines)}
