@@ -8,7 +8,7 @@ from .ops import Array, Op, log_softmax, sigmoid
 
 # torch's guards for a probability of exactly 0 or 1.
 LOG_FLOOR = -100.0
-VARIANCE_FLOOR = 1e-12
+VARIANCE_FLOOR = float(np.float32(1e-12))  # torch holds it in float32, whatever the dtype
 
 
 class ErrorCache(NamedTuple):
