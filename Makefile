@@ -14,7 +14,7 @@ test: $(READY)
 # Fails where there is no GPU, rather than skipping everything.
 test-cuda: $(READY)
 	$(BIN)/python -m benchmarks.devices
-	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_cuda.py
+	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/checker/test_cuda.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

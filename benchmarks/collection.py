@@ -31,7 +31,7 @@ def judge(job):
                 flush=True,
             )
     if is_op and with_peers and entry.build().keywords["like"] != "dropout":
-        from scratchnet_conformance.isolation import isolated
+        from scratchnet_conformance.core.isolation import isolated
 
         from .peers import PEERS, objects
 

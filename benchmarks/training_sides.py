@@ -58,7 +58,7 @@ def floor(run, steps):
 def torch_twin(run):
     import torch
 
-    from scratchnet_conformance.training.problem import twin_of
+    from scratchnet_conformance.training.examples import twin_of
 
     twin = twin_of(run)
     twin.model.to(getattr(torch, run.recipe.dtype))

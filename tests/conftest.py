@@ -8,13 +8,16 @@ import hypothesis
 import pytest
 
 import scratchnet
-from scratchnet_conformance import Mismatch, settings
-from scratchnet_conformance.cli import main
+from scratchnet_conformance import Mismatch
+from scratchnet_conformance.run import settings
+from scratchnet_conformance.run.cli import main
 
 pytest_plugins = ["pytester"]
 ROOT = Path(__file__).parent.parent
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -71,7 +74,7 @@ def python(*words, cwd=None, env=None):
 
 def command(*words, before="", **keywords):
     """Runs a command in a process of its own, after the statements in `before`."""
-    program = f"{before}\nfrom scratchnet_conformance.cli import main\nmain()"
+    program = f"{before}\nfrom scratchnet_conformance.run.cli import main\nmain()"
     return python("-c", program, *words, **keywords)
 
 

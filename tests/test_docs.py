@@ -8,10 +8,9 @@ import types
 import pytest
 
 from scratchnet_conformance import Mismatch
-from scratchnet_conformance.conventions import CONVENTIONS
-from scratchnet_conformance.ops.table import OPS
-
-from .conftest import ROOT, command, python
+from scratchnet_conformance.ops.rows import OPS
+from scratchnet_conformance.run.live import CONVENTIONS
+from tests.conftest import ROOT, command, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

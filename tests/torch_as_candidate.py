@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from scratchnet_conformance.ops.table import OPS
+from scratchnet_conformance.ops.rows import OPS
 
 
 def candidate(function, keywords=(), device="cpu"):
@@ -50,7 +50,7 @@ def flat(outputs):
 
 def of_row(name, device="cpu"):
     row = OPS[name]
-    return candidate(row.twin, [*row.options, *(extra.name for extra in row.extras)], device)
+    return candidate(row.twin, [*row.keywords], device)
 
 
 def of_custom(like, device="cpu"):

@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import strategies
     from .adapters import elementwise, layer, loss, per_tensor, scalar_graph
     from .checks import check_op, check_optimizer, check_training
-    from .report import Mismatch, Report
+    from .core.report import Mismatch, Report
 
 __all__ = [
     "Mismatch",
@@ -19,6 +20,7 @@ __all__ = [
     "loss",
     "per_tensor",
     "scalar_graph",
+    "strategies",
 ]
 
 
@@ -26,5 +28,7 @@ def __getattr__(name: str) -> Any:
     # The pytest plugin loads this package in every run, so nothing is imported until it is used.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "checks" if "check" in name else "report" if name.istitle() else "adapters"
+    if name == "strategies":
+        return importlib.import_module(".strategies", __name__)
+    home = "checks" if "check" in name else "core.report" if name.istitle() else "adapters"
     return getattr(importlib.import_module(f".{home}", __name__), name)

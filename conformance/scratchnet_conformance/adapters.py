@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -12,10 +12,8 @@ import numpy as np
 from scratchnet.errors import require, require_known
 from scratchnet.ops import Array
 
-from .request import declared, parameters_of, takes_any_keyword
-from .trial import AdapterError
-
-Function = Callable[..., Any]
+from .core.call import Function, declared, parameters_of, takes_any_keyword
+from .core.candidate import AdapterError
 
 
 def _with_keywords(function: Function, *sources: tuple[Function, int]) -> Function:

@@ -1,36 +1,21 @@
 """The three public calls. docs/checking.md is their manual."""
 
-import time
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from . import settings
-from .isolation import isolated
-from .replay import record, replay
-from .report import Mismatch, Report
-from .request import Request, make_request
-
-Accept = str | Iterable[str] | None
+from .core.call import Call
+from .core.report import Mismatch, Report
+from .run.calls import Accept, make_call, report_on
 
 
-def _run(request: Request) -> Report:
+def _passed(call: Call) -> Report:
     __tracebackhide__ = True
-    started, baseline = time.perf_counter(), settings.current.baseline
-    report = Report(request.subject, request.dtype, request.device, request.seed)
-    key = baseline.next_key() if baseline else ""
-    with isolated(request.seed):
-        if baseline and baseline.replaying:
-            replay(request, baseline, key, report)
-        else:
-            from .live import examine, examining  # the only way to torch, which replay avoids
-
-            with examining(request) as exam:
-                examine(exam, report)
-                if baseline and report.tensors:  # a test may expect its check to fail
-                    record(request, exam.record(), baseline, key, report)
-    report.seconds = time.perf_counter() - started
-    if settings.current.listener:
-        settings.current.listener(report)
+    report, hypothesis = report_on(call), sys.modules.get("hypothesis")
+    if hypothesis and hypothesis.currently_in_test_context() and report.examples == 1:
+        # In a @given test, an example whose bound decides nothing is no pass and no failure.
+        hypothesis.assume(all(tensor.status != "undecided" for tensor in report.tensors))
+        hypothesis.event("share of the bound used", f"{min(report.used, 1):.1f}")
     if not report.passed:
         raise Mismatch(report)
     return report
@@ -57,10 +42,7 @@ def check_op(
     `shapes`. Returns the report on a pass, and otherwise raises `Mismatch`.
     """
     __tracebackhide__ = True
-    functions = {"forward": forward, "backward": backward}
-    details = {"shapes": shapes, "sizes": sizes, "options": options, "example": example}
-    common = dtype, device, accept, seed, profile
-    return _run(make_request("check_op", functions, like, details, *common))
+    return _passed(make_call("check_op", ("forward", "backward"), **locals()))
 
 
 def check_optimizer(
@@ -77,8 +59,7 @@ def check_optimizer(
 ) -> Report:
     """Hold `make(params, **hyper) -> step(grads)` to `like`, a name or class of torch.optim."""
     __tracebackhide__ = True
-    details, common = {"hyper": hyper, "example": example}, (dtype, device, accept, seed, profile)
-    return _run(make_request("check_optimizer", {"make": make}, like, details, *common))
+    return _passed(make_call("check_optimizer", ("make",), **locals()))
 
 
 def check_training(
@@ -101,7 +82,4 @@ def check_training(
     `like` is a milestone's name, or a torch module with `loss`, `optimizer` and `batches`.
     """
     __tracebackhide__ = True
-    details: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "batches": batches}
-    details |= {"options": options, "example": example}
-    common = dtype, device, accept, seed, profile
-    return _run(make_request("check_training", {"train": train}, like, details, *common))
+    return _passed(make_call("check_training", ("train",), **locals()))

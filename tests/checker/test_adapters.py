@@ -6,8 +6,7 @@ import pytest
 from examples import styles
 from scratchnet import InputError, ops
 from scratchnet_conformance import check_op, check_optimizer, layer, loss
-
-from .conftest import failure
+from tests.conftest import failure
 
 
 class StaleMask:

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from .collection.registry import CAUSES, cause_is_true, check, load, pinned
+from tests.collection.registry import CAUSES, cause_is_true, check, load, pinned
 
 ENTRIES, PINNED = load(), pinned()
 

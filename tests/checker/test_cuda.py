@@ -9,10 +9,9 @@ from torch.nn import functional as F
 from scratchnet import InputError, ops, prepare
 from scratchnet_conformance import check_op, check_training
 from scratchnet_conformance.suite.wiring import as_loop
-
-from .collection.registry import cause_is_true, check, load
-from .conftest import ROOT, command, failure, python
-from .torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
+from tests.collection.registry import cause_is_true, check, load
+from tests.conftest import ROOT, command, failure, python
+from tests.torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 WIDE = {"shapes": "(n,i),(o,i),(o)", "sizes": dict.fromkeys("nio", 64), "dtype": "float32"}

@@ -12,8 +12,7 @@ from matplotlib.image import imread
 import scratchnet
 from scratchnet.storage import encode
 from scratchnet_reference import TWINS
-
-from .conftest import command
+from tests.conftest import ROOT, command
 
 
 def test_json_is_one_object_with_the_promised_keys(cli):
@@ -111,7 +110,7 @@ def test_checkpoints_cross_to_torch_and_back(cli, tmp_path):
 
 
 def test_a_version_1_checkpoint_opens(cli):
-    path = os.path.join(os.path.dirname(__file__), "stored", "xor-v1.safetensors")
+    path = ROOT / "tests" / "stored" / "xor-v1.safetensors"
     assert cli("train", "xor", "--load", path, "--epochs", 0, "--json").json["loss"] < 5e-5
 
 

@@ -10,6 +10,8 @@ from pytest import approx
 import scratchnet
 from scratchnet import Recipe, diagnose, separability, sweep, train
 from scratchnet.health import solved
+from scratchnet.losses import LOSSES
+from scratchnet_conformance import check_op
 
 # The recipes were chosen on seeds 100 to 112.
 UNSEEN_SEEDS = (0, 1, 2)
@@ -183,3 +185,8 @@ def test_bad_arrays(arrays, cause):
 def test_hurried_calls(call, cause):
     with pytest.raises(scratchnet.InputError, match=cause):
         call()
+
+
+def test_binary_cross_entropy_has_torchs_floor_to_the_last_digit():
+    example = {"p": [[1e-12]], "target": [[0.75]], "upstream": 1.0}
+    assert check_op(*LOSSES["bce"], like="binary_cross_entropy", example=example).passed

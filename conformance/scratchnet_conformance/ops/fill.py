@@ -1,13 +1,23 @@
-"""Dense arrays that reveal faults. A regime is one way for numbers to be awkward."""
+"""Dense arrays that reveal faults. A kind is one way for numbers to be awkward."""
 
 from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
+from hypothesis import strategies as st
 from numpy.random import Generator
 
 from scratchnet.ops import Array
 
+from ..core.example import Choices
+from ..engine.check import Space
+
 Shape = tuple[int, ...]
+# The set on which an input is defined.
+Domain = Literal[
+    "real", "constant", "positive", "probability", "integer", "index", "nonzero", "simplex",
+    "target", "hard target", "weights", "root", "mask",
+]  # fmt: skip
 # Around the points where exp overflows, or a sigmoid rounds to 0 or 1, in either dtype.
 SATURATING = (12.0, 18.0, 21.0, 38.0, 60.0, 90.0, 105.0, 400.0, 711.0, 750.0, 1000.0)
 
@@ -57,28 +67,41 @@ FILLS: dict[str, Callable[[Generator, Shape], Array]] = {
 }
 UPSTREAM_SCALES = {"a large upstream gradient": 1e4, "a tiny upstream gradient": 1e-6}
 KINKS = ("whole numbers", "exact zeros", "ties", "constant rows")
-# Ordinary inputs come up more than once, as they are the ones that tell most.
-REGIMES = (
-    *FILLS,
-    *UPSTREAM_SCALES,
-    "near-equal operands",
-    "non-contiguous views",
-    "raw",
-    *["ordinary"] * 3,
-)
+NEAR_EQUAL, VIEWS, RAW = "near-equal operands", "non-contiguous views", "Hypothesis's own floats"
+KINDS = (*FILLS, *UPSTREAM_SCALES, NEAR_EQUAL, VIEWS, RAW)
+_RAW = st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=12).map(tuple)
+# Ordinary inputs come up more often, as they are the ones that tell most.
+SPACE: Space = {
+    "kind": (*KINDS, *["ordinary"] * 3),
+    "raw": lambda chosen: _RAW if chosen["kind"] == RAW else None,
+}
+# How a failure's numbers are made easier to read: by a function, or to so many digits.
+PLAINER = ("zeros_like", "ones_like", "sign", "round", 1, 2, 4, None)
 
 
-def real(rng: Generator, shape: Shape, regime: str) -> Array:
-    return np.asarray(FILLS.get(regime, FILLS["ordinary"])(rng, shape))
+def plainer(array: Array, how: Any) -> Array:
+    if how is None:
+        return np.asarray(array)
+    digits = np.vectorize(lambda value: float(f"{value:.{how}g}"), otypes=[float])
+    return np.asarray((digits if isinstance(how, int) else getattr(np, how))(array) + 0.0)
 
 
-def _probability(rng: Generator, values: Array, regime: str) -> Array:
+def filled(rng: Generator, shape: Shape, domain: Domain, choices: Choices) -> Array:
+    """Hypothesis's own arrays are nearly constant, so it chooses a kind and a seed instead."""
+    kind = choices.get("kind", "ordinary")
+    values = np.asarray(FILLS.get(kind, FILLS["ordinary"])(rng, shape))
+    if kind == RAW and "raw" in choices:
+        values = np.resize(choices["raw"], shape).round(12)
+    return np.asarray(_in_domain(rng, values, domain, kind))
+
+
+def _probability(rng: Generator, values: Array, kind: str) -> Array:
     p = np.exp(-np.logaddexp(0, -values))
-    if regime in ("tiny values", "a negative offset"):
+    if kind in ("tiny values", "a negative offset"):
         return np.asarray(10 ** rng.uniform(-30, 0, p.shape))
-    if regime == "a positive offset":
+    if kind == "a positive offset":
         return np.asarray(1 - 10 ** rng.uniform(-15, 0, p.shape))
-    if regime in ("exact zeros", "whole numbers"):
+    if kind in ("exact zeros", "whole numbers"):
         return np.where(rng.random(p.shape) < 0.4, np.round(p), p)
     return np.asarray(p)
 
@@ -94,9 +117,8 @@ def _mask(rng: Generator, shape: Shape) -> Array:
     return np.asarray(mask)
 
 
-def in_domain(rng: Generator, values: Array, kind: str, regime: str) -> Array:
-    """Carry real numbers into the set that an input of this kind is defined on."""
-    match kind:
+def _in_domain(rng: Generator, values: Array, domain: Domain, kind: str) -> Array:
+    match domain:
         case "positive":
             return np.where(values == 0, 1.0, np.abs(values))
         case "integer":
@@ -104,7 +126,7 @@ def in_domain(rng: Generator, values: Array, kind: str, regime: str) -> Array:
         case "nonzero":
             return np.where(values == 0, 1.0, values)
         case "probability":
-            return _probability(rng, values, regime)
+            return _probability(rng, values, kind)
         case "simplex":
             return _simplex(values)
         case "hard target":
@@ -121,8 +143,8 @@ def in_domain(rng: Generator, values: Array, kind: str, regime: str) -> Array:
     return values
 
 
-def upstream(rng: Generator, shape: Shape, regime: str) -> Array:
+def upstream(rng: Generator, shape: Shape, kind: str) -> Array:
     """Never all ones, which would hide the gradient of a softmax and the chain rule itself."""
-    if regime == "whole numbers":
+    if kind == "whole numbers":
         return rng.integers(1, 4, shape) * _sign(rng, shape)
-    return _normal(rng, shape) * UPSTREAM_SCALES.get(regime, 1.0)
+    return _normal(rng, shape) * UPSTREAM_SCALES.get(kind, 1.0)

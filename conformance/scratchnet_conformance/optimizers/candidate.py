@@ -1,74 +1,46 @@
-"""Runs the user's optimiser through one case and judges each step. Needs no torch."""
+"""Runs the user's optimiser through one example. Needs no torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from scratchnet.ops import Array
 
-from ..answers import Answers
-from ..conventions import Accepted
-from ..request import Request
-from ..trial import Breakage, Draw, Trial, call, describe, snapshot
+from ..core.call import Call
+from ..core.candidate import Breakage, Step, invoke, promoted, snapshot, unexpected
+from ..core.example import Example
+from ..core.expected import Key
+from ..core.variant import Variants
 
 
-@dataclass
-class Case:
-    params: list[Array]
-    grads: list[list[Array]]  # by step, then by tensor
-    hyper: dict[str, Any]  # for the torch side
-    passed: list[str]  # those that `make` takes
-    rates: list[float] | None = None
+def named(params: list[Array]) -> dict[str, Array]:
+    return {f"of tensor {index}": array for index, array in enumerate(params)}
 
 
-# Given a step's number and the candidate's parameters before it.
-Reference = Callable[[int, list[Array]], Answers]
+def made(call: Call, example: Example) -> tuple[Any, list[Array]]:
+    """The user's step function, and the arrays that it may update in place."""
+    held = [array.copy() for array in example.inputs.values()]
+    step = invoke("make", "update", call.functions["make"], held, **example.keywords)
+    if not callable(step):
+        raise unexpected("your make returned", step, "a function step(grads)", "update")
+    return step, held
 
 
-def update_names(count: int) -> list[str]:
-    return [f"update of tensor {index}" for index in range(count)]
-
-
-def _stepped(step: Any, case: Case, index: int, held: list[Array], dtype: str) -> list[Array]:
-    rate = {"lr": case.rates[index]} if case.rates else {}
-    returned = call("step", "update", step, [g.copy() for g in case.grads[index]], **rate)
-    returned = held if returned is None else returned
-    if not isinstance(returned, (list, tuple)) or len(returned) != len(case.params):
-        text = (
-            f"your step returned {describe(returned)}; expected None or {len(case.params)} arrays"
-        )
-        raise Breakage("contract", text, "update")
-    after = [snapshot(array, "a new parameter", "update", dtype) for array in returned]
-    for new, old in zip(after, case.params):
-        if new.shape != old.shape:
-            text = f"a parameter of shape {old.shape} came back with shape {new.shape}"
-            raise Breakage("contract", text, "update")
-    return after
-
-
-def follow(
-    request: Request, accepted: Accepted, case: Case, reference: Reference, draw: Draw
-) -> Trial:
-    trial = Trial(case, request.dtype, draw)
-    held, before = [array.copy() for array in case.params], case.params
-    try:
-        hyper = {name: case.hyper[name] for name in case.passed}
-        step = call("make", "update", request.functions["make"], held, **hyper)
-        if not callable(step):
-            text = f"your make returned {describe(step)}; expected a function step(grads)"
-            raise Breakage("contract", text, "update")
-        for index in range(len(case.grads)):
-            after = _stepped(step, case, index, held, request.dtype)
-            trial.note_dtypes(after, accepted)
-            moves = [new.astype(np.float64) - old for new, old in zip(after, before)]
-            trial.judge(
-                dict(zip(update_names(len(moves)), moves)), reference(index, before), index + 1
-            )
-            before = after
-            if trial.seen_enough:
-                break
-    except Breakage as breakage:
-        trial.breakage = breakage
-    return trial
+def run(call: Call, variants: Variants, example: Example) -> Iterator[Step]:
+    (step, held), before = made(call, example), example.inputs
+    for index, grads in enumerate(example.batches):
+        rate = {"lr": example.rates[index]} if example.rates else {}
+        returned = invoke("step", "update", step, [g.copy() for g in grads], **rate)
+        returned = held if returned is None else returned
+        if not isinstance(returned, (list, tuple)) or len(returned) != len(before):
+            expected = f"None or {len(before)} arrays"
+            raise unexpected("your step returned", returned, expected, "update")
+        after = named([snapshot(a, "a new parameter", "update", call.dtype) for a in returned])
+        for new, old in zip(after.values(), before.values()):
+            if new.shape != old.shape:
+                text = f"a parameter of shape {old.shape} came back with shape {new.shape}"
+                raise Breakage("contract", text, "update")
+        moves = {Key("update", k): np.subtract(after[k], before[k], dtype=float) for k in after}
+        yield Step(index + 1, moves, before, after, promoted=promoted(after.values(), call.dtype))
+        before = after

@@ -1,31 +1,16 @@
-"""Steps a torch optimiser, under the bound if there is one, and under any convention or slip."""
+"""Steps a torch optimiser, under the bound if there is one, and under any variant."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ..bound import Bound
-from ..conventions import Accepted
+from ..core.variant import Variants, options_of
+from ..oracle.bound import Bound
 from . import formulas
-
-# What each hyperparameter is when code leaves it out, and the kind of cause that makes.
-NEUTRAL: dict[str, tuple[Any, str]] = {
-    "weight_decay": (0.0, "decay"),
-    "nesterov": (False, "ignored-option"),
-    "momentum": (0.0, "momentum"),
-    "dampening": (0.0, "ignored-option"),
-    "amsgrad": (False, "ignored-option"),
-    "centered": (False, "ignored-option"),
-    "maximize": (False, "ignored-option"),
-    "lr_decay": (0.0, "ignored-option"),
-    "eps": (0.0, "eps"),
-}
-FIXED_RATE = "fixed rate"
-Hyper = dict[str, Any]
+from .variants import MOVING_AVERAGE, SHARED_STATE, switches_of
 
 
 def family_of(optimizer: Optimizer | type[Optimizer]) -> str:
@@ -35,42 +20,17 @@ def family_of(optimizer: Optimizer | type[Optimizer]) -> str:
     return kind.__name__ if known else ""
 
 
-def _without_effect(switch: str, family: str, hyper: Hyper) -> bool:
-    if switch.startswith("decay"):
-        return hyper.get("weight_decay") == 0
-    return family == "SGD" and hyper.get("momentum") == 0
-
-
-def conventions_of(family: str, hyper: Hyper) -> list[str]:
-    """`hyper` holds the hyperparameters that are fixed, if any are."""
-    names = [name for name, families in formulas.CONVENTIONS.items() if family in families]
-    return [name for name in names if not _without_effect(name, family, hyper)]
-
-
-def slips_of(family: str, hyper: Hyper, right_steps: int) -> Iterator[tuple[Accepted, str, str]]:
-    """Each slip's switch, kind and wording. The steps that were right may be one epoch."""
-    for name, (off, kind) in NEUTRAL.items():
-        if not hyper or hyper.get(name, off) != off:
-            yield {f"without {name}": None}, kind, f"{name} is never applied"
-    yield {FIXED_RATE: None}, "ignored-option", "the rate stays at its first value"
-    for slip in formulas.SLIPS:
-        if family in slip.families and not _without_effect(slip.switch, family, hyper):
-            late = slip.values is formulas.EPOCHS and right_steps > slip.values[-1]
-            for value in [right_steps] if late else slip.values:
-                yield {slip.switch: value}, slip.kind, slip.text.format(value)
-
-
 class Stepper:
-    def __init__(self, optimizer: Optimizer, accepted: Accepted, bound: Bound | None) -> None:
+    def __init__(self, optimizer: Optimizer, variants: Variants, bound: Bound | None) -> None:
         self.optimizer, self.bound, self.family = optimizer, bound, family_of(optimizer)
-        switches = {*conventions_of(self.family, {}), *(slip.switch for slip in formulas.SLIPS)}
-        self.on = {k: v for k, v in accepted.items() if k in switches and self.family}
+        switches = set(switches_of(self.family, {})) if variants else set()
+        self.on = tuple(variant for variant in variants if variant in switches)
         self.states: dict[Any, dict[str, Any]] = defaultdict(dict)
         self.steps = 0
         for group in optimizer.param_groups:
             # One tensor at a time and unfused, so that the bound sees every step.
             group.update({key: False for key in ("foreach", "fused") if key in group})
-            group.update({k: v for k, (v, _) in NEUTRAL.items() if f"without {k}" in accepted})
+            group.update(options_of(variant for variant in variants if variant.cause))
 
     def sensitivity(self, group: dict[str, Any]) -> float:
         """In eps: rounding a coefficient β moves 1 - β, and so the update, by 1 / (1 - β)."""
@@ -78,7 +38,7 @@ class Stepper:
             *group.get("betas", ()),
             *(group.get(k, 0) for k in ("alpha", "rho", "dampening")),
         ]
-        near_one += [group["momentum"]] if "momentum_average" in self.on else []
+        near_one += [group["momentum"]] if MOVING_AVERAGE in self.on else []
         total = sum(2 / (1 - beta) for beta in near_one if 0 < beta < 1)
         if "initial_lr" in group and group["lr"]:  # a schedule's own rounding, over its steps
             total += self.steps + 4 * group["initial_lr"] / group["lr"]
@@ -89,7 +49,7 @@ class Stepper:
             (p, g) for g in self.optimizer.param_groups for p in g["params"] if p.grad is not None
         ]
         for place, (p, group) in enumerate(pairs):
-            state = self.states[p.shape if "state shared" in self.on else place]
+            state = self.states[p.shape if SHARED_STATE in self.on else place]
             u = formulas.Update(p, p.grad, state, group, self.steps, place, len(pairs), self.on)
             p.copy_(formulas.updated(self.family, u))
 

@@ -1,18 +1,23 @@
+from pathlib import Path
+
 import pytest
 
+from scratchnet import InputError, load_mnist
 from scratchnet.data.examples import Data
-from scratchnet.data.mnist import load_mnist
-from scratchnet.errors import InputError
-from scratchnet_conformance.settings import DTYPES
+
+IMAGES = pytest.StashKey[Data]()
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """A replay has neither torch nor Hypothesis, which the other modules import."""
+    stored = config.getoption("scratchnet_replay") or config.getoption("scratchnet_record")
+    return (stored and collection_path.name != "test_whole_checks.py") or None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "dtype" in metafunc.fixturenames:
         only = metafunc.config.getoption("scratchnet_dtype")
-        metafunc.parametrize("dtype", [only] if only else DTYPES)
-
-
-IMAGES = pytest.StashKey[Data]()
+        metafunc.parametrize("dtype", [only] if only else ["float64", "float32"])
 
 
 def pytest_collection_modifyitems(config: pytest.Config) -> None:
@@ -23,6 +28,6 @@ def pytest_collection_modifyitems(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def images(pytestconfig: pytest.Config) -> Data:
     return pytestconfig.stash[IMAGES]

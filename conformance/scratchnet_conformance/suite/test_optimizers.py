@@ -1,46 +1,21 @@
-"""Every optimiser, with each hyperparameter that it has drawn and the rate changing."""
-
-import inspect
-from typing import Any
+"""Every optimiser, on hyperparameters, rates and gradients that Hypothesis draws."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from scratchnet.ops import Array
 from scratchnet.optimizers import OPTIMIZERS
-from scratchnet_conformance import check_optimizer
+from scratchnet_conformance import check_optimizer, strategies
 
-from .wiring import stage
+from .wiring import as_maker, needs_torch, stage
 
-
-def _maker(kind: Any) -> Any:
-    def make(params: list[Array], **hyper: Any) -> Any:
-        optimizer = kind(params, **hyper)
-
-        def step(grads: list[Array], lr: float) -> None:
-            optimizer.lr = lr
-            optimizer.step(grads)
-
-        return step
-
-    return make
+pytestmark = [stage(name="optimizers"), needs_torch]
 
 
-@stage(name="optimizers")
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_optimizer(name: str, dtype: str) -> None:
-    kind = OPTIMIZERS[name]
-    make = _maker(kind)
-    make.__signature__ = inspect.signature(kind)
-    check_optimizer(make, like=kind.__name__, dtype=dtype)
-
-
-@stage(name="optimizers")
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_optimizer_defaults(name: str) -> None:
-    kind = OPTIMIZERS[name]
-    hyper: dict[str, Any] = {"momentum": 0.9} if name == "sgd" else {}
-
-    def make(params: list[Array], lr: float) -> Any:
-        return kind(params, lr, **hyper).step
-
-    check_optimizer(make, like=kind.__name__, profile="quick", **hyper)
+@strategies.per_profile(quick=5, ci=20, deep=200)
+@given(data=st.data())
+def test_optimizer(name: str, dtype: str, data: st.DataObject) -> None:
+    make, like = as_maker(OPTIMIZERS[name]), OPTIMIZERS[name].__name__
+    example = data.draw(strategies.optimizer_examples(make, like, dtype=dtype))
+    check_optimizer(make, like, dtype=dtype, example=example)

@@ -2,16 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scratchnet.data.examples import Batch
 from scratchnet.ops import Array
 
-from .side import Side
+from ..core.arrays import to_torch
+from .side import Setting, Side
 
 TWINS = 3
 NOISE = 2  # in eps, on every parameter and gradient at every step
@@ -27,9 +27,9 @@ def thinned(curves: dict[str, list[float]]) -> dict[str, list[float]]:
 
 
 class FreeRun:
-    def __init__(self, make_side: Callable[[], Side], seed: int) -> None:
-        self.torch, *self.twins = (make_side() for _ in range(TWINS + 1))
-        self.eps = float(np.finfo(self.torch.dtype).eps)
+    def __init__(self, setting: Setting, seed: int) -> None:
+        self.torch, *self.twins = (Side(setting) for _ in range(TWINS + 1))
+        self.eps = setting.precision.eps
         self.rng = np.random.default_rng(seed)
         # One long stretch of noise, read from a new place each time, costs nothing to draw.
         self.noise = torch.empty(0)
@@ -54,10 +54,10 @@ class FreeRun:
         start = int(self.rng.integers(len(self.noise) - tensor.numel()))
         return self.noise[start : start + tensor.numel()].view(tensor.shape)
 
-    def _jostle(self, side: Side, batch: Batch) -> None:
+    def _jostle(self, side: Side, batch: Sequence[Array]) -> None:
         side.backward(batch)
         learning = [p for p in side.trained.values() if p.grad is not None]
-        for gradient in (p.grad for p in learning if p.grad is not None):
+        for gradient in side.gradients.values():
             gradient.addcmul_(self._noise_like(gradient), gradient.abs().max())
         groups = side.stepper.optimizer.param_groups
         sensitivity = max(map(side.stepper.sensitivity, groups))
@@ -67,7 +67,7 @@ class FreeRun:
             size = old.sub_(p.data).abs_().mul_(sensitivity).add_(p.data.abs())
             p.data.addcmul_(self._noise_like(p), size)
 
-    def advance(self, batch: Batch) -> Tensor:
+    def advance(self, batch: Sequence[Array]) -> Tensor:
         """One step of torch and of its twins. Returns torch's loss."""
         started = time.perf_counter()
         loss = self.torch.backward(batch)
@@ -87,7 +87,7 @@ class FreeRun:
                 [(others[k].detach() - p).abs().max() for k, p in ours.items()]
             ).max()
 
-        mine = drift({name: torch.from_numpy(params[name]).to(self.torch.device) for name in ours})
+        mine = drift({name: to_torch(params[name], self.torch.device) for name in ours})
         own = torch.stack([drift(twin.trained) for twin in self.twins]).max()
         numbers = torch.stack([torchs_loss.reshape(()), mine.to(own.dtype), own]).tolist()
         for curve, number in zip(self.curves.values(), (step, loss, *numbers)):

@@ -6,9 +6,8 @@ import shutil
 import pytest
 
 from scratchnet.storage import encode
-from scratchnet_conformance.baseline import FILE_NAME
-
-from .conftest import ROOT, command
+from scratchnet_conformance.baseline.store import FILE_NAME
+from tests.conftest import ROOT, command
 
 STORED = ROOT / "tests" / "stored" / "baseline-v1"
 NO_TORCH = "import sys; sys.modules.update(torch=None, hypothesis=None, matplotlib=None)"
@@ -80,7 +79,7 @@ def test_replay_catches_a_small_regression(where):
         (lambda path: path.unlink(), "no baseline at"),
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "cut off"),
         (lambda path: path.write_bytes(path.read_bytes()[:-100] + b"\1" * 100), "is damaged"),
-        (lambda path: path.write_bytes(encode({}, "baseline", 2)), "format version 2"),
+        (lambda path: path.write_bytes(encode({}, "baseline", 9)), "format version 9"),
     ],
 )
 def test_an_unusable_baseline_fails_by_name(tmp_path, damage, cause):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scratchnet_conformance import check_op, check_optimizer
-from scratchnet_conformance.bound import Bound, composites
-
-from .torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
+from scratchnet_conformance.core.precision import FLOAT32
+from scratchnet_conformance.oracle.bound import Bound, composites
+from tests.torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -44,7 +44,7 @@ def test_optimizers(name):
 @given(st.integers(1, 500), st.integers(0, 99))
 def test_a_sum_is_charged_by_its_length(count, seed):
     x = torch.randn(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    with Bound("float32") as bound:
+    with Bound(FLOAT32) as bound:
         total = x.sum()
     assert bound.error(total).item() == pytest.approx(
         (count + 8) * bound.eps * x.abs().sum().item()
@@ -53,7 +53,7 @@ def test_a_sum_is_charged_by_its_length(count, seed):
 
 def test_errors_follow_views_and_in_place_changes():
     x = torch.ones(2, 3, dtype=torch.float64)
-    with Bound("float32") as bound:
+    with Bound(FLOAT32) as bound:
         x.T[1].add_(1000.0)
     errors = bound.error(x) / bound.eps
     assert (errors[:, 1] > 4000).all() and (errors[:, ::2] == 4).all()

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from .conftest import command, python
+from tests.conftest import command, python
 
 MARKUP = "<img src=x onerror=alert(1)></pre><b>"
 TESTS = f"""

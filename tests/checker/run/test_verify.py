@@ -1,5 +1,6 @@
 """verify, compare and the plugin, from the outside."""
 
+import json
 import re
 import shutil
 
@@ -7,8 +8,7 @@ import pytest
 import torch
 
 from scratchnet import optimizers
-
-from .conftest import ROOT, command, python
+from tests.conftest import ROOT, command, python
 
 PLANTED = (
     "from scratchnet import ops; ops.ACTIVATIONS['sigmoid'] = "
@@ -115,3 +115,24 @@ def test_both_sides_reach_the_mnist_goal(cli, mnist_folder):
     facts = cli("compare", "mnist", "--data", mnist_folder, "--json").json
     assert facts["passed"], facts["explanation"]
     assert min(facts[side]["accuracy"] for side in ("numpy", "torch")) >= 0.981
+
+
+def test_hypothesis_options_work_on_the_shipped_suite(tmp_path):
+    def run(seed):
+        words = ("--pyargs", "scratchnet_conformance.suite", "-k", "test_op and float64-tanh")
+        own = (
+            f"--hypothesis-seed={seed}",
+            "--hypothesis-show-statistics",
+            "--scratchnet-json=r.json",
+        )
+        out = python("-B", "-m", "pytest", "-p", "no:cacheprovider", *words, *own, cwd=tmp_path).out
+        facts = json.loads((tmp_path / "r.json").read_text())
+        assert (
+            "80 passing" in out and "kind of numbers: saturation" in out and facts["seed"] == seed
+        )
+        return [[check["tensors"] for check in test["checks"]] for test in facts["tests"]]
+
+    first, again, other = map(run, (1, 1, 2))
+    assert first == again and all(a != b for a, b in zip(first, other, strict=True))
+    assert [len(checks) for checks in first] == [1, 1]
+    assert [path.name for path in tmp_path.iterdir()] == ["r.json"]

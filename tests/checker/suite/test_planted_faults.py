@@ -5,34 +5,36 @@ import pytest
 from scratchnet import learner, optimizers
 from scratchnet.data.mnist import load_mnist
 from scratchnet.ops import Op
-from scratchnet_conformance.suite import test_milestones as milestones
-from scratchnet_conformance.suite import test_ops as ops
-from scratchnet_conformance.suite import test_optimizers as updates
-
-from .conftest import failure
+from scratchnet_conformance.suite import test_ops as drawn
+from scratchnet_conformance.suite import test_whole_checks as whole
+from scratchnet_conformance.suite.wiring import OURS
+from tests.conftest import failure
 
 each_size = pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-10), ("float32", 1e-3)])
-GRADIENTS = [("linear", 1), ("linear", 2), *((name, 0) for name in ops.OURS)]
+each_test = pytest.mark.parametrize("test", [whole.test_op, drawn.test_op], ids=["whole", "drawn"])
+GRADIENTS = [("linear", 1), ("linear", 2), *((name, 0) for name in OURS)]
 
 
 @each_size
-@pytest.mark.parametrize("name", ops.OURS)
-def test_in_each_output(monkeypatch, name, dtype, error):
-    forward, backward = ops.OURS[name]
+@pytest.mark.parametrize("name", OURS)
+@each_test
+def test_in_each_output(monkeypatch, test, name, dtype, error):
+    forward, backward = OURS[name]
 
     def faulty(*inputs):
         output, cache = forward(*inputs)
         return output * (1 + error), cache
 
-    monkeypatch.setitem(ops.OURS, name, Op(faulty, backward))
-    report = failure(ops.test_op, name, dtype)
+    monkeypatch.setitem(OURS, name, Op(faulty, backward))
+    report = failure(test, name, dtype)
     assert [t.name for t in report.tensors if t.status == "wrong"] == ["output"]
 
 
 @each_size
 @pytest.mark.parametrize(("name", "index"), GRADIENTS)
-def test_in_each_gradient(monkeypatch, name, index, dtype, error):
-    forward, backward = ops.OURS[name]
+@each_test
+def test_in_each_gradient(monkeypatch, test, name, index, dtype, error):
+    forward, backward = OURS[name]
 
     def faulty(upstream, cache):
         gradients = backward(upstream, cache)
@@ -41,8 +43,8 @@ def test_in_each_gradient(monkeypatch, name, index, dtype, error):
         gradients[index] = gradients[index] * (1 + error) + error * (name == "step")
         return gradients
 
-    monkeypatch.setitem(ops.OURS, name, Op(forward, faulty))
-    report = failure(ops.test_op, name, dtype)
+    monkeypatch.setitem(OURS, name, Op(forward, faulty))
+    report = failure(test, name, dtype)
     assert report.verdict == "fault"
     assert [i for i, t in enumerate(report.tensors) if t.status == "wrong"] == [index + 1]
 
@@ -63,14 +65,14 @@ def overshooting(kind, error, start):
 def test_in_each_update(monkeypatch, name, start, dtype, error):
     kind = optimizers.OPTIMIZERS[name]
     monkeypatch.setattr(kind, "step", overshooting(kind, error, start))
-    report = failure(updates.test_optimizer, name, dtype)
+    report = failure(whole.test_optimizer, name, dtype)
     assert (report.verdict, report.stage, report.step) == ("fault", "update", start)
 
 
 @each_size
 def test_a_late_fault_in_training_is_reported_at_its_step(monkeypatch, dtype, error):
     monkeypatch.setattr(optimizers.SGD, "step", overshooting(optimizers.SGD, error, 137))
-    report = failure(milestones.test_trajectory, "ball", "recipe", dtype, load_mnist())
+    report = failure(whole.test_trajectory, "ball", "recipe", dtype, load_mnist())
     assert (report.subject, report.stage, report.step) == ("ball", "update", 137)
     assert report.element.tensor.startswith("update 0.")
 
@@ -80,5 +82,5 @@ def test_a_wrong_schedule_is_caught(monkeypatch):
         return optimizers.cosine_decay(lr, step + 1, steps)
 
     monkeypatch.setattr(learner, "cosine_decay", one_step_ahead)
-    report = failure(milestones.test_trajectory, "mnist-small", "recipe", "float32", load_mnist())
+    report = failure(whole.test_trajectory, "mnist-small", "recipe", "float32", load_mnist())
     assert report.stage == "update"

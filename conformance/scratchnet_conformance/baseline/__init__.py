@@ -1,0 +1,1 @@
+"""Storing what torch says, and replaying it without torch."""

@@ -1,0 +1,75 @@
+"""Calling the user's code, and what one step of it gives."""
+
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from scratchnet.errors import InputError
+from scratchnet.ops import Array
+
+from .arrays import to_numpy
+from .expected import Results, Stage
+
+BreakageKind = Literal[
+    "exception", "contract", "mutation", "leftover-state", "dropped-batch", "mask", "drift"
+]
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int | None  # counted from 1. An op has one step, with no number
+    results: Results = field(default_factory=dict)
+    before: dict[str, Array] = field(default_factory=dict)  # the parameters, in a run
+    after: dict[str, Array] = field(default_factory=dict)
+    repeated: Results = field(default_factory=dict)  # from a second backward on the same cache
+    kept: Array | None = None  # where the candidate draws a mask
+    promoted: bool = False  # it was given a narrower dtype, and returned float64
+    notes: tuple[str, ...] = ()
+
+
+class Breakage(Exception):
+    """The user's code went wrong in a way that is not a wrong number."""
+
+    def __init__(self, kind: BreakageKind, text: str, stage: Stage, trace: str = "") -> None:
+        super().__init__(text)
+        self.kind, self.text, self.stage, self.trace = kind, text, stage, trace
+
+
+class AdapterError(InputError):
+    """An adapter was set up wrongly, which is no fault of the code that it wraps."""
+
+
+def invoke(what: str, stage: Stage, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except AdapterError:
+        raise
+    except Exception as error:
+        trace = traceback.TracebackException.from_exception(error)
+        ours = str(Path(__file__).parent.parent)
+        trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(ours)]
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        text = f"your {what} raised {summary}"
+        raise Breakage("exception", text, stage, "".join(trace.format())) from None
+
+
+def unexpected(what: str, value: Any, expected: object, stage: Stage) -> Breakage:
+    found = "None" if value is None else f"a {type(value).__name__}"
+    if hasattr(value, "shape"):
+        found = f"an array of shape {tuple(value.shape)}"
+    elif isinstance(value, (tuple, list, dict)):
+        found += f" of {len(value)}"
+    return Breakage("contract", f"{what} {found}; expected {expected}", stage)
+
+
+def snapshot(value: Any, what: object, stage: Stage, dtype: str) -> Array:
+    """Python numbers take `dtype`."""
+    if (array := to_numpy(value)) is None:
+        raise unexpected(f"{what} is", value, "an array", stage)
+    return array if hasattr(value, "dtype") else array.astype(dtype)
+
+
+def promoted(arrays: Iterable[Array], dtype: str) -> bool:
+    return dtype != "float64" and any(array.dtype == "float64" for array in arrays)

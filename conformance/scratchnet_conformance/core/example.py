@@ -1,0 +1,51 @@
+"""What both sides are given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scratchnet.ops import Array
+
+# What Hypothesis chose: sizes, options, a kind of numbers and a seed to fill the arrays from.
+Choices = Mapping[str, Any]
+
+
+def kind_of(choices: Choices) -> str:
+    return str(choices.get("kind", "ordinary"))
+
+
+@dataclass(frozen=True)
+class Example:
+    """In torch's layout."""
+
+    inputs: dict[str, Array]  # an op's inputs, or the parameters at the start of a run
+    options: dict[str, Any]  # an op's options, or hyperparameters
+    # What each step is fed: an op's upstream gradients, an optimiser's gradients, or (x, y).
+    batches: Sequence[Sequence[Array]] = ()
+    choices: Choices = field(default_factory=dict)
+    # Names, by the part that they play.
+    passed: Sequence[str] = ()  # options that the candidate takes
+    learns: Sequence[str] = ()  # inputs that get a gradient
+    parameters: Sequence[str] = ()  # laid out as parameters, not as data
+    updated: Sequence[str] = ()  # options that a forward updates in place
+    integers: Sequence[str] = ()  # handed over as int64, not as floats
+    classes: int = 0  # of the labels, if there are any
+    drop_rate: float | None = None  # the share of the output that the candidate zeroes at random
+    view: str = ""  # "columns" or "strided": how the arrays lie in memory
+    rates: Sequence[float] = ()  # by step, where the candidate is told the rate
+
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self.inputs.values())
+
+    @property
+    def ordinary(self) -> bool:
+        return kind_of(self.choices) == "ordinary"
+
+    @property
+    def upstream(self) -> Sequence[Array]:
+        return self.batches[0]
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {name: self.options.get(name) for name in self.passed}

@@ -1,0 +1,144 @@
+"""The result of a check. Terminal text, JSON and the HTML page are all views of it."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from scratchnet.text import jsonable, printable
+
+from .expected import Stage
+
+Verdict = Literal["pass", "convention", "fault", "undecided"]
+CauseKind = Literal[
+    "factor", "size-factor", "clipping", "transpose", "swapped", "ignored-upstream",
+    "ignored-option", "misused-option", "wrong-axis", "wrong-argument", "wrong-function",
+    "missing-term", "eps", "running-statistics", "stale-weights", "step-count", "decay",
+    "momentum", "memory-order", "integer", "lost-precision", "overflow", "option", "labels",
+    "dropped-batch", "mutation", "leftover-state", "shape", "mask", "kink", "ties",
+    "repeated-indices", "convention",
+]  # fmt: skip
+
+
+@dataclass
+class TensorResult:
+    name: str
+    stage: Stage
+    status: Literal["not checked", "ok", "wrong", "undecided"] = "not checked"
+    used: float = 0.0  # largest share of the bound
+    resolution: float = math.inf  # smallest relative error that would have been seen
+    decisive: int = 0  # examples or steps whose bound was tight enough to decide
+
+
+@dataclass
+class Element:
+    """The worst element of the first wrong tensor."""
+
+    tensor: str
+    index: list[int]
+    yours: float
+    torch: float
+    bound: float
+    shape: list[int]
+    picture: list[list[float]]  # share of the bound used, with the tensor folded to two axes
+
+
+@dataclass
+class Cause:
+    kind: CauseKind
+    text: str
+    fits: int = 0  # the fresh examples that it was tried on, all of which it fits
+    stage: Stage | None = None  # where the fault lies, if the wrong tensor does not tell
+
+
+@dataclass
+class Report:
+    subject: str
+    dtype: str
+    device: str
+    seed: int
+    verdict: Verdict = "undecided"
+    headline: str = ""
+    tensors: list[TensorResult] = field(default_factory=list)
+    examples: int = 0
+    steps: int = 0
+    data: str = ""  # the images that a milestone was trained on
+    seconds: float = 0.0
+    accept: list[str] = field(default_factory=list)  # the conventions in force, given or found
+    step: int | None = None  # the first wrong one, counted from 1
+    stage: Stage | Literal["backward or update"] | None = None
+    fails_on: str = ""
+    example: dict[str, str] = field(default_factory=dict)
+    element: Element | None = None
+    witness: str = ""
+    cause: Cause | None = None
+    traceback: str = ""
+    snippet: str = ""
+    notes: list[str] = field(default_factory=list)
+    other_subgradient: bool = False
+    torch_side_off: bool = False
+    curves: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def used(self) -> float:
+        return max((tensor.used for tensor in self.tensors), default=0.0)
+
+    @property
+    def resolution(self) -> float:
+        return coarsest([tensor.resolution for tensor in self.tensors])
+
+    def as_dict(self) -> dict[str, Any]:
+        facts = asdict(self) | {"used": self.used, "resolution": self.resolution}
+        return jsonable(facts | {"text": str(self)})  # type: ignore[no-any-return]
+
+    def __str__(self) -> str:
+        head = f"{self.verdict.upper()}  {self.subject} ({self.dtype}): {self.headline}"
+        return "\n  ".join([printable(head), *map(printable, self._body())])
+
+    def _body(self) -> list[str]:
+        lines = [
+            "   ".join(
+                f"{tensor.name} {'WRONG' if tensor.status == 'wrong' else tensor.status}"
+                for tensor in self.tensors[start : start + 5]
+            )
+            for start in range(0, len(self.tensors), 5)
+        ]
+        lines.append(self.fails_on)
+        shown = [f"{name} = {value}" for name, value in self.example.items()]
+        lines += ["   ".join(shown)] if sum(map(len, shown)) < 90 else shown
+        if worst := self.element:
+            place = f"[{', '.join(map(str, worst.index))}]" if worst.index else ""
+            lines.append(
+                f"{worst.tensor}{place}: yours {worst.yours!r}, torch {worst.torch!r}, "
+                f"rounding allows {worst.bound:.1g}"
+            )
+        lines += [*self.traceback.splitlines(), self.witness]
+        if self.cause:
+            fits = f" (fits {self.cause.fits} of {self.cause.fits} fresh examples)"
+            lines.append(f"Likely cause: {self.cause.text}{fits if self.cause.fits else ''}.")
+        elif self.verdict == "fault" and self.element:
+            lines.append("No known explanation fits.")
+        lines += [f"Note: {note}" for note in self.notes]
+        if self.snippet:
+            lines += ["Reproduce:", *(f"  {line}" for line in self.snippet.splitlines())]
+        return [line for line in lines if line]
+
+
+class Mismatch(AssertionError):
+    """A check did not pass. The text is the explanation, and `report` has the facts."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+class Undecidable(Exception):
+    """The torch side cannot be given a bound. The text says why."""
+
+
+def coarsest(resolutions: list[float]) -> float:
+    """A tensor that is always zero has no relative resolution, and is left out."""
+    return max(filter(math.isfinite, resolutions), default=math.inf)

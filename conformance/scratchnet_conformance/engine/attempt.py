@@ -1,0 +1,158 @@
+"""One example, run by the candidate and judged step by step against the reference."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scratchnet.ops import Array
+
+from ..core.candidate import Breakage, Step
+from ..core.example import Example
+from ..core.expected import Expectations, Expected, Key, Outcome, agrees, compare, is_subgradient
+from ..core.precision import Precision
+from ..core.report import TensorResult
+
+EVIDENCE_STEPS = 12  # how far a run goes on after its first wrong step
+
+
+class Reference(NamedTuple):
+    """What torch says about the steps of one example, live or recorded."""
+
+    expected: Callable[[Step], Expectations | None]  # None once torch too has diverged
+    at_kinks: Callable[[Step], Expectations] = lambda step: {}  # spans every valid subgradient
+
+
+class Comparison(NamedTuple):
+    step: Step
+    expected: Expectations
+    outcomes: dict[Key, Outcome]
+
+    @property
+    def wrong(self) -> list[Key]:
+        return [key for key, outcome in self.outcomes.items() if outcome.wrong]
+
+    def pair(self, key: Key) -> tuple[Array, Expected]:
+        return self.step.results[key], self.expected[key]
+
+
+def merge(into: dict[Any, TensorResult], tensors: dict[Any, TensorResult]) -> None:
+    for key, tensor in tensors.items():
+        if (total := into.setdefault(key, tensor)) is not tensor:
+            if total.status != "wrong" and tensor.status != "not checked":
+                total.status = tensor.status
+            total.used = max(total.used, tensor.used)
+            total.resolution = min(total.resolution, tensor.resolution)
+            total.decisive += tensor.decisive
+
+
+def _surely_zero(key: Key, expected: Expectations, decisive: float) -> bool:
+    """Some gradients are zero by symmetry. They are judged against the others of their stage."""
+    if not np.isfinite(expected[key].value).all():
+        return False
+    sizes = [np.abs(e.value).max(initial=0) for k, e in expected.items() if k.stage == key.stage]
+    scale = np.fmax.reduce(sizes)
+    if key.stage == "update" and not scale:
+        return False  # a step in which nothing moved checks nothing
+    return bool(expected[key].bound.max(initial=0) <= decisive * (scale or 1.0))
+
+
+def _compared(step: Step, expected: Expectations) -> Comparison:
+    keys = (key for key in expected if key in step.results)
+    return Comparison(step, expected, {k: compare(step.results[k], expected[k]) for k in keys})
+
+
+@dataclass
+class Attempt:
+    example: Example
+    precision: Precision
+    tensors: dict[Key, TensorResult] = field(default_factory=dict)
+    failing: list[Comparison] = field(default_factory=list)  # from the first wrong step on
+    last: Comparison | None = None
+    steps: int = 0
+    breakage: Breakage | None = None
+    promoted: bool = False
+    other_subgradient: bool = False
+    torch_side_off: str = ""
+    notes: list[str] = field(default_factory=list)
+    curves: dict[str, list[float]] = field(default_factory=dict)
+
+    def follow(
+        self, steps: Iterable[Step], reference: Reference, stop: int | None, evidence: int
+    ) -> None:
+        try:
+            for step in steps:
+                if (expected := reference.expected(step)) is None:
+                    self.notes.append("a run diverged on both sides, and was followed until then.")
+                    break
+                self.judge(step, expected, reference.at_kinks)
+                # Past a NaN there is nothing more to learn.
+                lost = self.failing and not all(np.isfinite(a).all() for a in step.results.values())
+                if step.number and (lost or len(self.failing) > evidence or step.number == stop):
+                    break
+        except Breakage as breakage:
+            self.breakage = self.breakage or breakage
+
+    def judge(
+        self, step: Step, expected: Expectations, at_kinks: Callable[[Step], Expectations]
+    ) -> None:
+        if step.kept is not None:
+            expected = {key: replace(e, value=e.value * step.kept) for key, e in expected.items()}
+        comparison = _compared(step, expected)
+        if comparison.wrong and step.kept is None:
+            spans = {key: e for key, e in at_kinks(step).items() if key in comparison.wrong}
+            if valid := {k: e for k, e in spans.items() if is_subgradient(*comparison.pair(k), e)}:
+                comparison, self.other_subgradient = _compared(step, expected | valid), True
+        merge(self.tensors, {key: self._result(key, comparison) for key in expected})
+        self.last, self.steps = comparison, self.steps + bool(step.number)
+        self.failing += [comparison] if self.failing or comparison.wrong else []
+        self.promoted |= step.promoted
+        self.notes += step.notes
+        for key, second in step.repeated.items():
+            first, bound = step.results.get(key, second), expected[key].bound
+            differs = first.shape == bound.shape and first.tobytes() != second.tobytes()
+            if differs and not agrees(second, Expected(first, 2 * bound)):
+                text = f"a second backward gives another {key}"
+                raise Breakage("leftover-state" if step.kept is None else "mask", text, "backward")
+
+    def _result(self, key: Key, comparison: Comparison) -> TensorResult:
+        if (outcome := comparison.outcomes.get(key)) is None:
+            return TensorResult(str(key), key.stage)
+        limit = self.precision.decisive
+        decisive = outcome.resolution <= limit or (
+            math.isinf(outcome.resolution) and _surely_zero(key, comparison.expected, limit)
+        )
+        status = "wrong" if outcome.wrong else "ok"
+        return TensorResult(str(key), key.stage, status, *outcome, decisive)  # type: ignore[arg-type]
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.failing or self.breakage or self.promoted)
+
+    @property
+    def culprit(self) -> Key | None:
+        """The first wrong tensor."""
+        return self.failing[0].wrong[0] if self.failing else None
+
+    @property
+    def pair(self) -> tuple[Array, Expected]:
+        """The first wrong tensor, with what was expected of it."""
+        return self.failing[0].pair(self.failing[0].wrong[0])
+
+    @property
+    def progress(self) -> tuple[float, float]:
+        """How far the code got before it went wrong: the step, then the place within it."""
+        if self.failing:
+            first = self.failing[0]
+            return first.step.number or 0, list(first.expected).index(first.wrong[0])
+        if self.breakage:
+            step = self.steps + 1 if self.steps else 0
+            return step, -1 if self.breakage.stage == "forward" or step else 0.5
+        return math.inf, 0 if self.promoted else 1
+
+    @property
+    def work(self) -> float:
+        """Roughly what it cost, in small steps."""
+        return max(self.steps, 1) * (1 + self.example.size / 10_000)

@@ -1,0 +1,128 @@
+"""From a survey to one verdict, and from a failed attempt to the place where it went wrong."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from scratchnet.ops import Array
+
+from ..core.candidate import BreakageKind
+from ..core.expected import STAGES, Expected, Key, shares
+from ..core.report import Cause, Element, Report, TensorResult
+from ..core.variant import PROMOTION
+from .attempt import Attempt, merge
+from .survey import Survey
+
+DECISIVE_EXAMPLES = 5
+PICTURE = (24, 48)
+# Causes that are seen directly, and need no fitting.
+SEEN: dict[BreakageKind, Cause] = {
+    cause.kind: cause  # type: ignore[misc]
+    for cause in (
+        Cause("mutation", "an in-place operation on an array that belongs to the caller"),
+        Cause(
+            "leftover-state", "state left over from the last call, such as a gradient never reset"
+        ),
+        Cause("dropped-batch", "a loop that skips a batch, such as a short last one"),
+        Cause("mask", "a mask that is not drawn once, element by element with probability p"),
+    )
+}
+
+
+def conclude(survey: Survey, report: Report) -> None:
+    report.examples, report.steps, report.curves = survey.examples, survey.steps, survey.curves
+    report.tensors = sorted(survey.tensors.values(), key=lambda t: list(STAGES).index(t.stage))
+    report.notes += survey.notes
+    report.other_subgradient = survey.other_subgradient
+    if survey.other_subgradient:
+        report.notes.append("at a kink or tie you take a valid subgradient that is not torch's.")
+    if survey.torch_side_off:
+        report.torch_side_off = True
+        report.notes.append(survey.torch_side_off)
+    if survey.failures:
+        report.verdict = "fault"
+        return
+    needed = min(DECISIVE_EXAMPLES, -(-(survey.steps or survey.examples) // 4))
+    for tensor in report.tensors:
+        if tensor.status == "ok" and tensor.decisive < needed:
+            tensor.status = "undecided"
+    # A loop need not yield its gradients, since its updates answer for them.
+    optional = "backward" if survey.steps else None
+    unchecked = [
+        t.name for t in report.tensors if t.status == "not checked" and t.stage != optional
+    ]
+    loose = [tensor.name for tensor in report.tensors if tensor.status == "undecided"]
+    if unchecked or loose or not report.tensors:
+        report.headline = (
+            f"your code gave no {', '.join(unchecked)}"
+            if unchecked
+            else f"nothing moved, or rounding could hide an error, in {', '.join(loose) or 'all'}"
+        )
+        return
+    report.verdict, report.headline = "pass", coverage(report)
+
+
+def coverage(report: Report) -> str:
+    text = f"{report.steps} steps in " if report.steps else ""
+    text += f"{report.examples} example{'s' * (report.examples != 1)}"
+    text += f", {report.used:.0%} of the rounding bound used"
+    return text + f", errors down to {report.resolution:.0e} visible" * (report.resolution < 1)
+
+
+def folded(reports: list[Report]) -> list[Report]:
+    """A @given test makes a report for each example. Here its passes are added up."""
+    groups: dict[tuple[str, str], list[Report]] = {}
+    for report in (report for report in reports if report.passed):
+        groups.setdefault((report.subject, report.dtype), []).append(report)
+    totals = []
+    for group in groups.values():
+        tensors: dict[Any, TensorResult] = {}
+        for report in group:
+            merge(tensors, {tensor.name: replace(tensor) for tensor in report.tensors})
+        counts: Any = {k: sum(vars(r)[k] for r in group) for k in ("examples", "steps", "seconds")}
+        notes = list(dict.fromkeys(note for report in group for note in report.notes))
+        total = replace(group[0], tensors=[*tensors.values()], notes=notes, **counts)
+        totals.append(total)
+        total.headline, total.torch_side_off = coverage(total), any(r.torch_side_off for r in group)
+    return totals
+
+
+def worst_element(key: Key, yours: Array, expected: Expected) -> Element | None:
+    if yours.shape != expected.value.shape or not yours.size:
+        return None
+    share = shares(yours, expected)
+    index = np.unravel_index(share.argmax(), share.shape)
+    picture = np.minimum(share, 1e300).reshape(-1, share.shape[-1] if share.ndim else 1)
+    for axis, most in enumerate(PICTURE):
+        starts = np.arange(0, picture.shape[axis], -(-picture.shape[axis] // most))
+        picture = np.maximum.reduceat(picture, starts, axis)
+    mine, torchs, bound = (float(a[index]) for a in (yours, expected.value, expected.bound))
+    place = list(map(int, index))
+    return Element(str(key), place, mine, torchs, bound, list(share.shape), picture.tolist())
+
+
+def locate(attempt: Attempt, report: Report) -> None:
+    breakage, key = attempt.breakage, attempt.culprit
+    if key and not (breakage and breakage.kind in ("mutation", "leftover-state")):
+        yours, expected = attempt.pair
+        report.step, report.stage = attempt.failing[0].step.number, key.stage
+        report.element = worst_element(key, yours, expected)
+        report.headline = f"{key} is wrong"
+        if yours.shape != expected.value.shape:
+            report.headline = f"{key} has shape {yours.shape}; expected {expected.value.shape}"
+    elif breakage:
+        report.headline, report.stage = breakage.text, breakage.stage
+        report.step = attempt.steps + 1 if attempt.steps else None
+        report.traceback = breakage.trace
+    else:
+        report.headline = PROMOTION.text
+    if report.step is not None:
+        report.headline = f"at step {report.step}, {report.headline}"
+
+
+def seen_cause(attempt: Attempt) -> Cause | None:
+    """In a run, a breakage after a wrong step may only be a consequence of that."""
+    if attempt.breakage is None or (attempt.steps and attempt.failing):
+        return None
+    return SEEN.get(attempt.breakage.kind)

@@ -1,0 +1,1 @@
+"""From a failure to its conventions, its smallest example and its cause."""

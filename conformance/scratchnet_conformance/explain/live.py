@@ -1,0 +1,99 @@
+"""A check that has torch at hand, and so can look for conventions and causes."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import cycle, islice
+from typing import Any, Self
+
+from ..core.example import Choices, Example, kind_of
+from ..core.report import Report
+from ..core.variant import PROMOTION, Variant, Variants
+from ..engine.attempt import Attempt
+from ..engine.check import Check
+from ..engine.survey import Survey
+from .diagnosis import ENOUGH, Evidence, Explanation
+
+FRESH = 15  # small examples of each sort: like the failures, and at large
+
+
+@dataclass(frozen=True)
+class LiveCheck(Check):
+    device: Any
+    catalogue: Variants  # the conventions that concern it, in the order of their changes
+    _: KW_ONLY
+    data: str = ""  # the data set that examples are taken from
+
+    @abstractmethod
+    def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
+        """What might account for the evidence, the most specific first."""
+
+    @abstractmethod
+    def spelt(self, example: Example) -> dict[str, Any]:
+        """As `example=` takes it."""
+
+    @abstractmethod
+    def describe(self, attempt: Attempt, survey: Survey, report: Report) -> dict[str, Any] | None:
+        """Show the shrunk failure in the report. Returns it spelt, unless that is too long."""
+
+    @abstractmethod
+    def recordable(self) -> list[Example]:
+        """The few small examples that a baseline stores."""
+
+    @property
+    def given(self) -> Any:
+        """The caller's own example, if there is one."""
+        return self.call.details.get("example")
+
+    @property
+    def literal(self) -> bool:
+        """One example of the caller's own numbers cannot tell a constant from a fault."""
+        return bool(self.given)
+
+    @property
+    def plainer(self) -> dict[str, Any]:
+        """Further choices, which only make a failure easier to read. The last changes nothing."""
+        return {}
+
+    def notes(self, passed: bool) -> Iterable[str]:
+        return ()
+
+    @abstractmethod
+    def conventions(self, failure: Attempt) -> Iterable[Variant]:
+        """Those that might account for this failure."""
+
+    def roomy(self, failure: Attempt) -> Attempt:
+        """The failure again where every term shows, from which to look for conventions."""
+        return failure
+
+    def fresh(self, failure: Attempt, survey: Survey) -> Iterable[Example]:
+        """Examples to test a cause on."""
+        choices, count = failure.example.choices, fresh_count(failure)
+        like = failure.example.ordinary, [failure.culprit] if failure.culprit else []
+        alike = [f.choices for f in survey.failures if (f.ordinary, f.wrong[:1]) == like]
+        yield from self.reseeded(alike, 2 * count)
+        calm = {"kind": kind_of(choices), "stretch": None}
+        yield from (self.example({**drawn, **calm}) for drawn in survey.drawn[:count])
+
+    def reseeded(self, choices: list[Choices], count: int) -> Iterator[Example]:
+        for turn, chosen in enumerate(islice(cycle(choices), count), 1000):
+            yield self.example({**chosen, "seed": chosen["seed"] + turn})
+
+    def under(self, *more: Variant) -> Self:
+        order = {convention: place for place, convention in enumerate(self.catalogue)}
+        variants = sorted(self.variants + more, key=lambda v: order.get(v, math.inf))
+        return replace(self, variants=tuple(variants))
+
+    def as_called(self) -> Self:
+        """Conventions that do not concern it are ignored, so that one list serves a library."""
+        accept, check = (
+            self.call.accept,
+            replace(self, corners=[{}], count=0) if self.given else self,
+        )
+        named = [v for v in (*self.catalogue, PROMOTION) if v.name in accept]
+        return check.under(*(v.at(accept[v.name]) if v.span else v for v in named))
+
+
+def fresh_count(failure: Attempt) -> int:
+    return max(math.ceil(2 * FRESH / max(failure.work, 2)), 1 if failure.steps else ENOUGH)

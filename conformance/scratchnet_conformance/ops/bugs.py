@@ -1,0 +1,108 @@
+"""Bugs that any op can have. Those of one op alone are in its row."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+
+from ..core.example import Example
+from ..core.expected import Expected, Key
+from ..core.variant import Variant
+from .planter import Planter
+from .posing import Posed
+from .row import Row
+from .rows import OPS
+
+CLIP_LIMITS = (1, 5, 10, 15, 20, 30, 50, 100, 500)
+MISUSES = {
+    "twice": lambda value: value * value,
+    "as 1 - {}": lambda value: 1 - value,
+    "as 1 / {}": lambda value: 1 / value,
+    "with the wrong sign": lambda value: -value,
+}
+
+
+def _flip(array: Any) -> Any:
+    return array.swapaxes(-1, -2)
+
+
+def _always(value: Any, old: Any) -> Any:
+    return value
+
+
+def transposes(plant: Planter) -> Iterator[Variant]:
+    def transposed(example: Example) -> Expected:
+        return Expected(_flip((expected := plant.ask(example)).value), _flip(expected.bound))
+
+    yield plant.bug("transpose", "{tensor} is transposed", transposed)
+    for name in plant.example.learns:
+        text = f"a transpose of {name} is left out, or is one too many"
+        yield plant.input("transpose", text, name, _flip)
+    if plant.backward:
+        yield plant.upstream("transpose", "the upstream gradient is transposed", _flip)
+        for other in (Key("backward", name) for name in plant.example.learns):
+            text = f"the gradients come back in another order: this is {other}"
+            yield plant.bug("swapped", text, partial(plant.ask, key=other))
+
+
+def _of_options(posed: Posed, plant: Planter) -> Iterator[Variant]:
+    for name, values in posed.row.options.items() if plant.backward else ():
+        for value in values[1:] if name not in posed.passed else ():
+            text = f"the backward is that for {name}={value!r}, and the forward is not"
+            yield plant.option("wrong-function", text, name, partial(_always, value))
+    for name in (k for k in (*posed.varied, *posed.pinned) if k not in plant.example.updated):
+        default, where = posed.row.options.get(name, [None])[0], f"the {plant.key.stage}"
+        text = f"{where} ignores {name}"
+        yield plant.option("ignored-option", text, name, partial(_always, default))
+        for how, change in MISUSES.items() if isinstance(default, float) else ():
+            text = f"{where} applies {name} {how.format(name)}"
+            yield plant.option("misused-option", text, name, change)
+
+
+def _of_other_ops(posed: Posed, plant: Planter) -> Iterator[Variant]:
+    def predict(other: Row, example: Example) -> Expected:
+        options = {k: v for k, v in example.options.items() if k in other.options}
+        return plant.ask(replace(example, options=options), twin=other.twin)
+
+    own = [(item.axes, item.kind == "nonzero") for item in posed.row.inputs]
+    for name, other in OPS.items():
+        if name != posed.name and [(i.axes, i.kind == "nonzero") for i in other.inputs] == own:
+            yield plant.bug(
+                "wrong-function", "{tensor} is that of " + name, partial(predict, other)
+            )
+
+
+def known(posed: Posed, plant: Planter) -> Iterator[Variant]:
+    def exchanged(one: str, other: str, example: Example) -> Any:
+        return {"inputs": example.inputs | {one: example.inputs[other]}}
+
+    row, example, twin = posed.row, plant.example, plant.op.twin
+    if plant.backward:
+        text = "the backward ignores the upstream gradient"
+        text += "" if example.upstream[0].ndim else "; loss() multiplies it in for you"
+        yield plant.upstream("ignored-upstream", text, np.ones_like)
+    yield from _of_options(posed, plant)
+    yield from row.bugs(plant)
+    if plant.backward and len(example.inputs) == 1:
+        text = "the backward hands the upstream gradient on unchanged"
+        yield plant.formula("missing-term", text, lambda g, x, y, _: g.clone())
+        if not posed.name:
+            text = "the backward applies the forward map, where its transpose belongs"
+            yield plant.formula("transpose", text, lambda g, x, y, options: twin(g, **options))
+    yield from transposes(plant)
+    yield from _of_other_ops(posed, plant) if posed.name else ()
+    reals = [item.name for item in row.inputs if posed.name or item.kind == "real"]
+    for one, other in permutations(reals, 2) if len(example.inputs) < 4 else ():
+        text = f"{other} is used where {one} belongs"
+        yield plant.altered("wrong-argument", text, partial(exchanged, one, other))
+
+
+def clips(plant: Planter) -> Iterator[Variant]:
+    first = next(iter(plant.example.inputs))
+    for limit in CLIP_LIMITS:
+        clip = partial(np.clip, a_min=-limit, a_max=limit)
+        yield plant.input("clipping", f"{first} is clipped at ±{limit}", first, clip)
+        yield plant.upstream("clipping", f"the upstream gradient is clipped at ±{limit}", clip)

@@ -1,0 +1,152 @@
+"""Turns the arguments of check_op into a row, and the options and sizes that vary."""
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from scratchnet.errors import InputError, require, require_known
+from scratchnet.ops import Array
+
+from ..core.arrays import from_torch
+from ..core.call import Call, declared, parameters_of, takes_any_keyword
+from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS
+from .inputs import Input, free_axes, parse
+from .row import Row
+from .rows import OPS
+
+MAX_ELEMENTS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Posed:
+    name: str  # of a known op, or empty
+    row: Row
+    outputs: int | None = None  # how many of them count
+    weights: dict[str, Array] = field(default_factory=dict)  # a module's own parameters
+    pinned: dict[str, Any] = field(default_factory=dict)
+    varied: tuple[str, ...] = ()
+    passed: tuple[str, ...] = ()
+    sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # as the user gave them
+
+
+def _reshaped(row: Row, signature: str) -> list[Input]:
+    """A known op's inputs keep their names and domains under another signature."""
+    given, _ = parse(signature)
+    least = len(row.inputs) - row.optional
+    names = ", ".join(item.name for item in row.inputs)
+    require(least <= len(given) <= len(row.inputs), f"shapes={signature!r}: expected {names}")
+    inputs = []
+    for item, new in zip(row.inputs, given):
+        limit = new.limit
+        if item.limit and not limit:
+            holder = next(i for i, other in enumerate(row.inputs) if item.limit in other.axes)
+            limit = given[holder].axes[row.inputs[holder].axes.index(item.limit)]
+        kind = item.kind if new.kind == "real" else new.kind
+        inputs.append(replace(item, axes=new.axes, kind=kind, limit=limit))
+    return inputs
+
+
+def _known(name: str, call: Call) -> Posed:
+    row = OPS[name]
+    if signature := call.details.get("shapes"):
+        inputs = _reshaped(row, signature)
+        # An extra array runs along an axis of the first input, whatever that is called now.
+        renamed = dict(zip(row.inputs[0].axes, inputs[0].axes))
+        for old, new in zip(row.inputs[1:], inputs[1:]):
+            renamed |= dict(zip(old.axes[::-1], new.axes[::-1]))
+        extras = [replace(e, axes=tuple(renamed.get(a, a) for a in e.axes)) for e in row.extras]
+        return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras)))
+    count = 0
+    for parameter in parameters_of(call.functions["forward"]):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            count = len(row.inputs)
+        elif parameter.kind < parameter.VAR_POSITIONAL:
+            count += parameter.name not in row.keywords
+    count = max(count or len(row.inputs), len(row.inputs) - row.optional)
+    return Posed(name, replace(row, inputs=row.inputs[:count]))
+
+
+def _module_twin(module: nn.Module, count: int) -> Any:
+    module = copy.deepcopy(module)
+    names = [name for name, _ in module.named_parameters()]
+
+    def twin(*tensors: Tensor, **options: Any) -> Any:
+        inputs: tuple[Any, ...] = tensors[:count]
+        if isinstance(module, (nn.LSTM, nn.LSTMCell)) and count == 3:
+            inputs = inputs[0], inputs[1:]
+        sample = next(tensor for tensor in tensors if tensor.is_floating_point())
+        state = dict(zip(names, tensors[count:]))
+        for name, buffer in module.named_buffers():
+            dtype = sample.dtype if buffer.is_floating_point() else buffer.dtype
+            state[name] = buffer.double().to(sample.device, dtype, copy=True)
+        return torch.func.functional_call(module, state, inputs, options)
+
+    return twin
+
+
+def _custom(call: Call) -> Posed:
+    like, signature = call.like, call.details.get("shapes")
+    require(callable(like), f"like= takes a name, a torch function or a module, not {like!r}")
+    require(not isinstance(like, type), f"like= takes an instance, not the class {call.subject}")
+    if signature is None and isinstance(like, nn.Module):
+        first = next((m for m in like.modules() if not list(m.children())), None)
+        if first is like and not list(like.parameters()):
+            signature = "(n,f)"
+        elif isinstance(first, nn.Linear):
+            signature = f"(n,{first.in_features})"
+    if signature is None:
+        raise InputError(f"like={call.subject} needs shapes=, such as '(n,i),(o,i)->(n,o)'")
+    inputs, outputs = parse(signature)
+    own = [p.name for p in parameters_of(call.functions["forward"]) if p.kind < p.VAR_POSITIONAL]
+    if "upstream" not in own:
+        inputs = [replace(item, name=name) for item, name in zip(inputs, own)] + inputs[len(own) :]
+    if not isinstance(like, nn.Module):
+        return Posed("", Row(like, tuple(inputs)), outputs)
+    weights = {name: from_torch([p])[0] for name, p in like.named_parameters()}
+    twin = _module_twin(like, len(inputs))
+    inputs = [replace(i, name=f"input {i.name}") if i.name in weights else i for i in inputs]
+    inputs += [Input(k, tuple(map(str, v.shape)), parameter=True) for k, v in weights.items()]
+    row = Row(twin, tuple(inputs), conventions=(*DENSE_LAYOUTS, CHANNELS_LAST), long=(33,))
+    return Posed("", row, outputs, weights)
+
+
+def given_sizes(inputs: tuple[Input, ...], given: Any) -> dict[str, tuple[int, ...]]:
+    axes, sizes = free_axes(inputs), {}
+    for name, values in given.items():
+        require_known(name, axes, "axis")
+        sizes[name] = tuple(map(int, values if isinstance(values, Iterable) else [values]))
+        require(sizes[name] and min(sizes[name]) > 0, f"sizes: {name} must be 1 or more")
+    largest = {name: max(sizes.get(name, [1])) for name in axes}
+    for item in inputs:
+        count = math.prod(item.shape(largest))
+        require(count <= MAX_ELEMENTS, f"{item.name}: {count:,} elements; limit {MAX_ELEMENTS:,}")
+    return sizes
+
+
+def _name_of(call: Call) -> str:
+    """A function outside torch.nn.functional is taken as any other once it has a signature."""
+    like, bare = call.like, None if "shapes" in call.details else call.like
+    if isinstance(like, str):
+        require_known(like, OPS, "op")
+        return like
+    known = (n for n in OPS if vars(nn.functional).get(n, OPS) is like or OPS[n].twin is bare)
+    return next(known, "")
+
+
+def pose(call: Call) -> Posed:
+    posed = _known(name, call) if (name := _name_of(call)) else _custom(call)
+    forward, row = call.functions["forward"], posed.row
+    pinned = dict(call.details.get("options", {}))
+    for option in pinned if name else ():
+        require_known(option, [*row.keywords, "threshold"], f"option of {name}:")
+    require(any(item.learns for item in row.inputs), "no input takes a gradient")
+    keywords = declared(forward, len(row.inputs))
+    varied = tuple(k for k in row.keywords if k in keywords and k not in pinned)
+    passed = varied + tuple(k for k in pinned if k in keywords or takes_any_keyword(forward))
+    sizes = given_sizes(row.inputs, call.details.get("sizes", {}))
+    return replace(posed, pinned=pinned, varied=varied, passed=passed, sizes=sizes)

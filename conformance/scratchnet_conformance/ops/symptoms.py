@@ -1,0 +1,128 @@
+"""Causes that show in the failures of an op, or in what makes them go away."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..core.arrays import cast
+from ..core.expected import Expected, agrees, shares
+from ..engine.attempt import Attempt, Reference
+from ..explain.diagnosis import Evidence, Symptom
+from .torch_op import TorchOp
+
+
+def of_storage(evidence: Evidence) -> Iterator[Symptom]:
+    yield Symptom(
+        "memory-order",
+        "the code assumes C-contiguous memory: the same numbers pass once copied",
+        lambda a: a.example.view and evidence.cured(replace(a.example, view="")),
+    )
+    yield Symptom(
+        "integer",
+        "results take the dtype of an integer input: the same numbers pass as floats",
+        lambda a: a.example.integers and evidence.cured(replace(a.example, integers=())),
+    )
+
+
+def _squeezed(attempt: Attempt) -> bool:
+    yours, expected = attempt.pair
+    alike = yours.squeeze().shape == expected.value.squeeze().shape
+    return alike and agrees(yours.reshape(expected.value.shape), expected)
+
+
+def _sums_to_it(attempt: Attempt) -> bool:
+    yours, expected = attempt.pair
+    extra, value = yours.ndim - expected.value.ndim, expected.value
+    if extra < 0 or yours.size <= value.size:
+        return yours.shape != value.shape and extra >= 0
+    total = yours.sum((*range(extra), *(extra + i for i, n in enumerate(value.shape) if n == 1)))
+    return total.size == value.size and agrees(total.reshape(value.shape), expected)
+
+
+def of_shapes(evidence: Evidence) -> Iterator[Symptom]:
+    text = "the numbers are right, but an axis of length 1 is dropped or added"
+    yield Symptom("shape", text, _squeezed)
+    if evidence.key and evidence.key.stage == "backward":
+        text = f"{evidence.key} is not summed over the axis along which its input was shared"
+        yield Symptom("shape", text, _sums_to_it)
+
+
+def _at_kinks_only(op: TorchOp, tied: bool, attempt: Attempt) -> bool:
+    (yours, strict), span = attempt.pair, op.at_kinks(attempt.example)[attempt.failing[0].wrong[0]]
+    kinked = span.bound > 1e3 * strict.bound
+    return (span.ties is not None or not tied) and bool(kinked[shares(yours, strict) > 1].all())
+
+
+def of_kinks(op: TorchOp) -> Iterator[Symptom]:
+    text = "tied maxima do not share the gradient: its total is off"
+    yield Symptom("ties", text, partial(_at_kinks_only, op, True))
+    text = "exactly at the kink the gradient is not between the two slopes"
+    yield Symptom("kink", text, partial(_at_kinks_only, op, False))
+
+
+def _one_share_of_several(attempt: Attempt) -> bool:
+    (yours, expected), g = attempt.pair, attempt.example.upstream[0]
+    wrong = shares(yours, expected) > 1
+    summed = ~np.isin(expected.value[wrong], np.append(g, 0))
+    return bool(np.isin(yours[wrong], g).all() and summed.all())
+
+
+def _passed_or_blocked(attempt: Attempt) -> bool:
+    (yours, expected), g = attempt.pair, attempt.example.upstream[0]
+    swapped = ((yours == 0) & (expected.value == g)) | ((yours == g) & (expected.value == 0))
+    return g.shape == yours.shape and bool(swapped[shares(yours, expected) > 1].all())
+
+
+OF_ROUTING = (
+    Symptom(
+        "repeated-indices",
+        "a place that is used twice gets one share of the gradient: use np.add.at or +=",
+        _one_share_of_several,
+    ),
+    Symptom(
+        "mask",
+        "a wrong mask: the gradient is passed on or blocked in the wrong places",
+        _passed_or_blocked,
+    ),
+)
+
+
+def _right_when_wider(evidence: Evidence, attempt: Attempt) -> bool:
+    example, wider = attempt.example, evidence.check.call.precision.wider
+    example = replace(
+        example,
+        inputs={name: cast(array, wider) for name, array in example.inputs.items()},
+        options={name: cast(value, wider) for name, value in example.options.items()},
+        batches=[[cast(g, wider) for g in example.upstream]],
+    )
+    again = evidence.check.attempt(example, Reference(lambda _: attempt.failing[0].expected))
+    return again.tensors[attempt.failing[0].wrong[0]].status == "ok"
+
+
+def _not_finite(attempt: Attempt) -> bool:
+    yours, expected = attempt.pair
+    return bool((~np.isfinite(yours) & np.isfinite(expected.value)).any())
+
+
+def overflow(evidence: Evidence) -> Iterator[Symptom]:
+    if _not_finite(evidence.failure):
+        text = f"{evidence.key} is NaN or infinite at extremes: an overflow, a log of 0 or 0 / 0"
+        yield Symptom("overflow", text, lambda a: _not_finite(a) or _right_when_wider(evidence, a))
+
+
+def lost_precision(evidence: Evidence) -> Symptom:
+    text = "lost precision, such as cancellation: the same code is right in a wider float type"
+    return Symptom("lost-precision", text, partial(_right_when_wider, evidence))
+
+
+def wrong_slope(evidence: Evidence) -> Symptom:
+    def scales_with_upstream(attempt: Attempt) -> bool:
+        (yours, expected), g = attempt.pair, attempt.example.upstream[0]
+        factors = np.resize([2.0, -0.5, 4.0], g.shape).astype(g.dtype)  # exact in binary
+        other = evidence.check.attempt(replace(attempt.example, batches=[[g * factors]]))
+        return agrees(other.pair[0], Expected(yours * factors, 4 * expected.bound))
+
+    text = "the chain rule is applied properly, but the formula for the derivative is wrong"
+    return Symptom("wrong-function", text, scales_with_upstream)

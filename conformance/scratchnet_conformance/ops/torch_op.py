@@ -1,0 +1,115 @@
+"""Asks torch about one example of an op."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scratchnet.errors import InputError, require
+
+from ..core.arrays import to_torch
+from ..core.example import Example
+from ..core.expected import Expectations, Key, Results
+from ..core.precision import FLOAT64, Precision
+from ..oracle.bound import Bound, NoRule
+from ..oracle.device import torch_side
+from ..oracle.reading import read_expected, read_results
+from .candidate import output_keys
+
+Twin = Callable[..., Any]
+
+
+def _flattened(outputs: Any) -> Iterator[Tensor]:
+    if isinstance(outputs, (tuple, list)):
+        for output in outputs:
+            yield from _flattened(output)
+    elif isinstance(outputs, Tensor) and outputs.is_floating_point():
+        yield outputs
+
+
+@dataclass(frozen=True)
+class TorchOp:
+    twin: Twin
+    outputs: int | None  # how many of them count
+    precision: Precision
+    device: torch.device
+    # Sees the outputs and inputs before the backward pass; a diagnosis plants a bug with it.
+    meddle: Callable[[list[Tensor], dict[str, Tensor]], None] | None = None
+
+    @contextmanager
+    def _asking(self, example: Example, bounded: bool = False) -> Iterator[None]:
+        with torch_side(self.device):
+            try:
+                yield
+            except (NoRule, torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
+            except Exception as error:
+                if bounded and not self.meddle:
+                    self.plain(example)  # raises if the fault is not the bound's own
+                    raise NoRule(f"{type(error).__name__}: {error}") from error
+                shapes = ", ".join(f"{name} {x.shape}" for name, x in example.inputs.items())
+                raise InputError(f"the torch side failed on {shapes}: {error}") from error
+
+    def _forward(self, example: Example, dtype: str, tracking: Any) -> Any:
+        inputs = {name: to_torch(x, self.device, dtype) for name, x in example.inputs.items()}
+        options = {name: to_torch(x, self.device, dtype) for name, x in example.options.items()}
+        for name in example.learns:
+            inputs[name].requires_grad_()
+        with tracking:
+            outputs = list(_flattened(self.twin(*inputs.values(), **options)))[: self.outputs]
+        require(outputs, "it returned no floating-point tensor")
+        return inputs, options, outputs
+
+    def _run(self, example: Example, bound: Bound | None) -> tuple[dict[Key, Tensor], Any]:
+        """Without an upstream gradient, only the forward."""
+        dtype, tracking = ("float64", bound) if bound else (self.precision.name, nullcontext())
+        inputs, options, outputs = self._forward(example, dtype, tracking)
+        found = dict(zip(output_keys(len(outputs)), outputs))
+        found |= {Key("forward", name): options[name] for name in example.updated}
+        if example.batches:
+            given, shapes = ([tuple(a.shape) for a in s] for s in (example.upstream, outputs))
+            require(given == shapes, f"the upstream gradient has shape {given}; expected {shapes}")
+            if self.meddle:
+                self.meddle(outputs, inputs)
+            upstream = [to_torch(np.asarray(g), self.device, dtype) for g in example.upstream]
+            live = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
+            require(live, "its output has no gradient")
+            with tracking:
+                (ys, gs), learning = zip(*live), [inputs[name] for name in example.learns]
+                gradients = torch.autograd.grad(ys, learning, gs, materialize_grads=True)
+            found |= {Key("backward", name): g for name, g in zip(example.learns, gradients)}
+        return found, inputs
+
+    def shapes(self, example: Example) -> list[tuple[int, ...]]:
+        """Those of the outputs."""
+        with self._asking(example):
+            return [tuple(y.shape) for y in self._forward(example, "float64", nullcontext())[2]]
+
+    def plain(self, example: Example) -> Results:
+        """What torch itself gets in the candidate's dtype."""
+        with self._asking(example):
+            return read_results(self._run(example, None)[0])
+
+    def expected(self, example: Example) -> Expectations:
+        """With torch's own choice at each kink."""
+        with self._asking(example, bounded=True):
+            return read_expected(bound := Bound(self.precision), self._run(example, bound)[0])
+
+    def at_kinks(self, example: Example) -> Expectations:
+        with self._asking(example, bounded=True):
+            found, inputs = self._run(example, bound := Bound(self.precision, lenient=True))
+            spans = read_expected(bound, found)
+        # Where torch's own float32 overflows, the function as written has no answer.
+        for key, own in self.plain(example).items() if self.precision != FLOAT64 else ():
+            value = np.where(np.isfinite(own), spans[key].value, np.nan)
+            spans[key] = replace(spans[key], value=value)
+        places = {inputs[name].untyped_storage().data_ptr(): name for name in example.learns}
+        tied = [places.get(x.untyped_storage().data_ptr(), "") for x in bound.maxima]
+        for name in tied if all(tied) and not any(bound.kinks) else ():
+            ties = np.unique(example.inputs[name], return_inverse=True)[1].ravel()
+            spans[Key("backward", name)] = replace(spans[Key("backward", name)], ties=ties)
+        return spans

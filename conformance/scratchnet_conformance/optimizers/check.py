@@ -1,0 +1,159 @@
+"""The check of one optimiser."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+from scratchnet.errors import InputError, require_known
+
+from ..core.arrays import to_torch
+from ..core.call import Call, declared, takes_any_keyword
+from ..core.candidate import Breakage, Step
+from ..core.example import Choices, Example
+from ..core.expected import Expectations, Key
+from ..core.report import Cause, Report
+from ..core.variant import Variant, options_of
+from ..engine.attempt import Attempt, Reference
+from ..engine.survey import Survey, completed
+from ..explain import factors
+from ..explain.diagnosis import Evidence, Explanation, Symptom
+from ..explain.live import LiveCheck
+from ..explain.snippets import MOST_SPELT_OUT, show
+from ..oracle.bound import Bound
+from ..oracle.device import torch_side
+from ..oracle.reading import read_expected
+from . import candidate, examples, variants
+from .examples import Hyper
+from .stepper import Stepper, family_of
+
+
+def _quantities(example: Example, step: Step) -> factors.Quantities:
+    lr = 0.0 if example.rates else example.options.get("lr", 0.0)
+    return {("option", "lr"): lr, ("size-factor", "the number of tensors"): len(example.inputs)}
+
+
+def _never_moves(evidence: Evidence) -> Cause | None:
+    samples = factors.samples_of(evidence)
+    text = "the parameters never change: update them in place, or return the new ones"
+    still = samples and not any(sample.yours.any() for sample in samples)
+    return Cause("missing-term", text, len(samples)) if still else None
+
+
+@dataclass(frozen=True)
+class OptimizerCheck(LiveCheck):
+    optimizer: Any  # torch's class
+    defaults: Hyper
+    varied: list[str]
+    passed: list[str]
+
+    @classmethod
+    def of(cls, call: Call, device: Any) -> "OptimizerCheck":
+        defaults = examples.defaults_of(like := examples.class_of(call.like))
+        make, pinned = call.functions["make"], call.details["hyper"]
+        keywords, takes_all = declared(make, 1), takes_any_keyword(make)
+        for name in pinned:
+            require_known(name, defaults, f"hyperparameter of {like.__name__}:")
+        for name in (name for name, default in keywords.items() if default is Parameter.empty):
+            require_known(name, defaults, f"parameter of make, for {like.__name__}:")
+        offered = {*keywords, *["lr"] * takes_all} & defaults.keys() - pinned.keys()
+        varied = [name for name in examples.DRAWN if name in offered]
+        passed = varied + [name for name in pinned if name in keywords or takes_all]
+        corners, space = examples.corners(varied), examples.hyper_space(defaults, varied)
+        long = {"steps": call.profile.long_run, "shapes": examples.SHAPES[-1], "start": 1e-3}
+        corners.append({**corners[0], **long, "lr": defaults["lr"]})
+        names = [*defaults, *["beta1", "beta2"] * ("betas" in defaults)]
+        switches = (v for v in variants.switches_of(family_of(like), {}) if not v.cause)
+        catalogue = *switches, *(v for v in variants.CONSTANTS if v.name in names)
+        search = corners, {**examples.RUN_SPACE, **space}, call.profile.optimizer_runs
+        return cls(call, candidate.run, *search, device, catalogue, like, defaults, varied, passed)
+
+    def example(self, choices: Choices) -> Example:
+        hyper, given = options_of(self.variants), self.given or {}
+        for key in given:
+            require_known(key, ["params", "grads", "rates", *self.varied], "part of the example")
+        if betas := self.defaults.get("betas"):
+            hyper["betas"] = hyper.pop("beta1", betas[0]), hyper.pop("beta2", betas[1])
+        hyper |= {name: given.get(name, choices[name]) for name in self.varied}
+        hyper = examples.settled(hyper | self.call.details["hyper"], self.varied)
+        params, grads = examples.arrays_of(given or examples.drawn_run(choices), self.call.dtype)
+        example = Example(candidate.named(params), hyper, grads, choices, self.passed)
+        rates, lr = given.get("rates") or (), (self.defaults | hyper)["lr"]
+        with suppress(Breakage):  # the attempt reports it
+            if not given and "lr" in declared(candidate.made(self.call, example)[0], 1):
+                turns = (t % 4 * choices["changing rate"] for t in range(len(grads)))
+                rates = [lr * (1, 0.5, 2, 0.25)[turn] for turn in turns]
+        return replace(example, rates=rates)
+
+    def reference(self, example: Example) -> Reference:
+        bound, hyper = Bound(self.call.precision), example.options
+        with torch_side(self.device):
+            params = {name: to_torch(array, self.device) for name, array in example.inputs.items()}
+            try:
+                stepper = Stepper(self.optimizer([*params.values()], **hyper), self.variants, bound)
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise InputError(f"torch's {self.call.subject} refuses {hyper}: {error}") from None
+
+        @torch_side(self.device)
+        def expected(step: Step) -> Expectations:
+            index = stepper.steps
+            for (name, p), g in zip(params.items(), example.batches[index]):
+                if step.before:  # in lockstep; a recording goes on from torch's own
+                    bound.forget(p.copy_(to_torch(step.before[name], self.device)))
+                p.grad = to_torch(g, self.device)
+            before = {name: p.clone() for name, p in params.items()}
+            if example.rates and variants.FIXED_RATE not in self.variants:
+                stepper.optimizer.param_groups[0]["lr"] = example.rates[index]
+            stepper.step()
+            moves = {
+                k: bound.track(p - before[k], bound.error(p).clone()) for k, p in params.items()
+            }
+            return read_expected(bound, {Key("update", k): move for k, move in moves.items()})
+
+        return Reference(expected)
+
+    def conventions(self, failure: Attempt) -> Iterable[Variant]:
+        fixed = {*self.passed, *self.call.details["hyper"]}
+        fixed |= {"beta1", "beta2"} if "betas" in fixed else set()
+        return [c for c in self.catalogue if c.name not in fixed and failure.failing]
+
+    def _cured_without(self, off: Variant, evidence: Evidence, attempt: Attempt) -> bool:
+        hyper = attempt.example.options | options_of([off])
+        hyper |= {"nesterov": False} if off.option == "momentum" and "nesterov" in hyper else {}
+        return evidence.cured(replace(attempt.example, options=hyper))
+
+    def explanations(self, evidence: Evidence) -> Iterator[Explanation]:
+        right_steps = int(evidence.failure.progress[0]) - 1
+        yield from variants.bugs_of(family_of(self.optimizer), {}, right_steps)
+        yield from (_never_moves, partial(factors.factor, quantities=_quantities))
+        yield from (factors.clipping, factors.single_precision)
+        for off in (v for v in variants.NEVER_APPLIED if v.option in {*self.passed} - {"eps"}):
+            kind = off.cause if off.cause in ("decay", "momentum") else "option"
+            text = f"{off.option} is mishandled: every failure passes with {off.option}={off.value}"
+            yield Symptom(kind, text, partial(self._cured_without, off, evidence))
+
+    def spelt(self, example: Example, steps: int | None = None) -> dict[str, Any]:
+        spelt = {"params": [*example.inputs.values()], "grads": example.batches[:steps]}
+        spelt |= {name: example.options[name] for name in self.varied}
+        return spelt | ({"rates": example.rates[:steps]} if example.rates else {})
+
+    def describe(self, attempt: Attempt, survey: Survey, report: Report) -> dict[str, Any] | None:
+        spelt = self.spelt(attempt.example, steps := report.step or 1)
+        brief = {k: v for k, v in spelt.items() if steps < 20 or k not in ("grads", "rates")}
+        report.example = {name: show(value) for name, value in brief.items()}
+        return spelt if steps * attempt.example.size <= MOST_SPELT_OUT else None
+
+    def notes(self, passed: bool) -> Iterator[str]:
+        keywords = declared(self.call.functions["make"], 1)
+        if unvaried := [name for name in keywords if name not in self.defaults]:
+            yield f"not varied, as torch has no such name: {', '.join(unvaried)}."
+        for name in self.varied if passed else ():
+            yours, torchs = keywords.get(name, Parameter.empty), self.defaults[name]
+            if yours not in (Parameter.empty, torchs):
+                yield f"your default {name} is {yours}, and torch's is {torchs}."
+
+    def recordable(self) -> list[Example]:
+        short = ({**c, "shapes": examples.SHAPES[3]} for c in self.corners[:-1] or [{}])
+        return list(map(self.example, completed(self, short)))

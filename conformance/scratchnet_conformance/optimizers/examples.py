@@ -1,0 +1,131 @@
+"""What Hypothesis chooses for an optimiser, the explicit examples, and the runs that follow."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from scratchnet.errors import InputError, require, require_known
+from scratchnet.ops import Array
+
+from ..core.call import declared
+from ..core.example import Choices
+from ..engine.check import Space
+
+Hyper = dict[str, Any]
+# Besides torch's default, which comes first.
+DRAWN: dict[str, Sequence[Any]] = {
+    "lr": (0.5, 0.03),
+    "momentum": (0.9, 0.5),
+    "dampening": (0.3,),
+    "nesterov": (True,),
+    "weight_decay": (0.1, 0.003),
+    "betas": ((0.5, 0.9), (0.8, 0.99)),
+    "eps": (1e-3, 1e-6),
+    "amsgrad": (True,),
+    "alpha": (0.9, 0.5),
+    "centered": (True,),
+    "rho": (0.5, 0.95),
+    "lr_decay": (0.2,),
+    "initial_accumulator_value": (0.1,),
+    "maximize": (True,),
+}
+SHAPES = (
+    ((1,),),
+    ((1,), (1,)),
+    ((3,), (3,)),
+    ((2, 3), (2,)),
+    ((4, 5), (4,), (1, 4)),
+    ((40, 9), (2,)),
+)
+KINDS = ("ordinary", "tiny gradients", "large gradients", "zero gradients", "fading gradients")
+DORMANT_STEPS = 100
+UNSUPPORTED = ("LBFGS", "SparseAdam")
+
+
+def _gradients(rng: np.random.Generator, shape: tuple[int, ...], kind: str, step: int) -> Array:
+    g = rng.standard_normal(shape)
+    match kind:
+        case "tiny gradients":
+            return g * 10 ** rng.uniform(-10, -5)
+        case "large gradients":
+            return g * 1e4
+        case "zero gradients":
+            return np.asarray(g * (rng.random(shape) < 0.5) + 0.0)
+        case "fading gradients":
+            return g * 0.01 ** min(step, 3)
+    g = g.round(1) + 0.05  # short to print, and never zero
+    if g.size > 100 and step < DORMANT_STEPS:
+        g[0] = 0.0  # like the weights of a pixel that is almost always blank
+    return g
+
+
+def class_of(like: Any) -> Any:
+    classes = {k: v for k, v in vars(torch.optim).items() if isinstance(v, type)}
+    if isinstance(like, str):
+        require_known(like, [name for name in classes if name != "Optimizer"], "optimiser")
+        like = classes[like]
+    is_optimizer = isinstance(like, type) and issubclass(like, torch.optim.Optimizer)
+    require(is_optimizer, f"like= takes a name or class of torch.optim, not {like!r}")
+    require(like.__name__ not in UNSUPPORTED, f"{like.__name__} needs a closure or sparse tensors")
+    return like
+
+
+def defaults_of(optimizer: Any) -> Hyper:
+    return declared(inspect.unwrap(optimizer.__init__), 2)
+
+
+def hyper_space(defaults: Hyper, varied: Iterable[str]) -> Space:
+    return {name: (defaults[name], *DRAWN[name]) for name in varied}
+
+
+RUN_SPACE: Space = {
+    "steps": (1, 2, 3, 5, 8, 8, 12),
+    "shapes": SHAPES,
+    "kind": KINDS,
+    "changing rate": (False, True),
+    "start": (0.0, 1.0, 1.0, 1e-3),
+}
+
+
+def corners(varied: Sequence[str]) -> list[Choices]:
+    """Every hyperparameter at once on each kind of gradient, then each alone."""
+    busy = {name: DRAWN[name][0] for name in varied}
+    needs = {"nesterov": "momentum", "dampening": "momentum", "amsgrad": "betas"}
+    alone = [{k: v for k, v in busy.items() if k in (name, needs.get(name))} for name in busy]
+    busy.pop("maximize", None)
+    chosen = [busy | {"kind": kind} for kind in KINDS] + [{"kind": kind} for kind in KINDS[:2]]
+    chosen += [c | {"kind": "fading gradients" if "amsgrad" in c else "ordinary"} for c in alone]
+    run = {"steps": 5, "shapes": SHAPES[4], "changing rate": True, "start": 1.0}
+    return [run | corner for corner in chosen]
+
+
+def settled(hyper: Hyper, varied: Sequence[str]) -> Hyper:
+    """torch takes Nesterov's step only with momentum and no dampening."""
+    if hyper.get("nesterov"):
+        wanted = {"dampening": 0.0, "momentum": hyper.get("momentum") or 0.9}
+        hyper = hyper | {name: value for name, value in wanted.items() if name in varied}
+        if "nesterov" in varied:
+            hyper["nesterov"] = bool(hyper.get("momentum")) and not hyper.get("dampening")
+    return hyper
+
+
+def drawn_run(choices: Choices) -> dict[str, Any]:
+    rng, shapes = np.random.default_rng(choices["seed"]), choices["shapes"]
+    params = [rng.standard_normal(shape).round(1) * choices["start"] + 0.0 for shape in shapes]
+    steps = range(choices["steps"])
+    grads = [[_gradients(rng, shape, choices["kind"], t) for shape in shapes] for t in steps]
+    return {"params": params, "grads": grads}
+
+
+def arrays_of(run: Any, dtype: str) -> tuple[list[Array], list[list[Array]]]:
+    try:
+        params = [np.array(p, dtype) for p in run["params"]]
+        grads = [[np.array(g, dtype) for g in step] for step in run["grads"]]
+    except (KeyError, TypeError, ValueError):
+        raise InputError("example= needs params, and grads for each step, as arrays") from None
+    shapes = [[array.shape for array in arrays] for arrays in (params, *grads)]
+    require(all(s == shapes[0] for s in shapes), f"example= needs grads of shapes {shapes[0]}")
+    return params, grads

@@ -1,0 +1,205 @@
+"""The dispatch mode that keeps the errors. All of torch's semi-private parts are used only here."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...core.precision import Precision
+from ...core.report import Undecidable
+
+Rule = Callable[..., Any]
+# By operator name. A rule gets (bound, op, *arguments) and returns the op's tracked result.
+RULES: dict[str, Rule] = {}
+# Used instead where any valid subgradient may pass.
+LENIENT_RULES: dict[str, Rule] = {}
+# The mathematics of a fused operator, in terms of simpler ones.
+FORMULAS: dict[str, Rule] = {}
+
+ULPS = 4  # what one careful floating-point step may cost, in eps
+_ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}
+
+
+class NoRule(Undecidable):
+    def __str__(self) -> str:
+        return f"no rounding rule covers torch's `{self.args[0]}`"
+
+
+def rule(*names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        table.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def name_of(op: Any) -> str:
+    return str(op.overloadpacket.__name__)
+
+
+def is_real(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.detach().as_strided((size,), (1,), 0)
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+class Bound(TorchDispatchMode):
+    """Errors are those of a computation in `precision`, whatever the order of its sums.
+
+    An error buffer hangs on its tensor's storage and has the same layout, so views and in-place
+    operators need no rules, and the buffer is freed with the tensor.
+    """
+
+    def __init__(self, precision: Precision, lenient: bool = False, centred: bool = True) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.precision, self.eps, self.tiny = precision, precision.eps, precision.tiny
+        self.rounding, self.underflow = ULPS * self.eps, ULPS * self.tiny
+        self.lenient, self.centred = lenient, centred
+        self.counts_steps = False  # an optimiser may read its step counter as a number
+        self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
+        self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # spares the import of torch's compiler
+
+    def error(self, value: Any) -> Any:
+        """Anything met for the first time is an input; numbers and flags count as exact."""
+        if not isinstance(value, Tensor):
+            return 0.0
+        storage: Any = value.untyped_storage()
+        buffer = storage.__dict__.get("rounding_error")
+        if buffer is None:
+            if not value.is_floating_point():
+                return 0.0
+            buffer = _whole(value).double().abs().mul_(self.rounding).nan_to_num_(0.0, 0.0)
+            storage.rounding_error = buffer
+        return buffer.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def is_input(self, value: Tensor) -> bool:
+        return value.dtype is torch.float64 and "rounding_error" not in vars(
+            value.untyped_storage()
+        )
+
+    def track(self, value: Tensor, error: Tensor) -> Tensor:
+        """Attach an error, which nothing else may refer to, to a newly made tensor."""
+        if value.dtype is not torch.float64 and value.is_floating_point():
+            error = error + value.double().abs() * (ULPS * torch.finfo(value.dtype).eps)
+        storage: Any = value.untyped_storage()
+        if _layout(error) == _layout(value) and error.dtype is torch.float64:
+            storage.rounding_error = error
+        else:
+            storage.rounding_error = torch.zeros_like(_whole(value), dtype=torch.float64)
+            self.error(value).copy_(error)
+        return value
+
+    def rounded(self, value: Tensor, carried: Any, absolute: float = 0.0) -> Tensor:
+        """Track a result that was rounded once, on top of the error that it carried in."""
+        error = value.abs().double().mul_(self.rounding).add_(carried)
+        return self.track(value, error.add_(absolute + self.underflow))
+
+    def forget(self, value: Tensor) -> None:
+        """Make a tensor an input again, after its values were replaced."""
+        value.untyped_storage().__dict__.pop("rounding_error", None)
+
+    def through(self, formula: Rule, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return formula(*args, **kwargs)
+
+    def reconcile(self, actual: Any, derived: Any) -> Any:
+        """Keep torch's value. Where it departs from the mathematics, either may pass."""
+        if isinstance(actual, (tuple, list)):
+            for pair in zip(actual, derived):
+                self.reconcile(*pair)
+        elif is_real(actual) and is_real(derived) and actual.numel() == derived.numel():
+            gap = (actual - derived.reshape(actual.shape)).abs().double()
+            self.track(actual, gap.add_(self.error(derived).reshape(actual.shape)))
+        return actual
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        handler = _handler(func, self.lenient)
+        if handler is None:
+            return func(*args, **(kwargs or {}))
+        return handler(self, func, *args, **(kwargs or {}))
+
+
+def _in_place(functional: Any, bound: Bound, op: Any, target: Tensor, *args: Any, **kw: Any) -> Any:
+    if bound.counts_steps and target.dtype is torch.float32:
+        return op(target, *args, **kw)  # the step counter, which is exact
+    result = bound.__torch_dispatch__(functional, (), (target, *args), kw)
+    if is_real(target) and _layout(result) == _layout(target) and _fills_storage(target):
+        return bound.track(target.copy_(result), bound.error(result))  # hands the buffer over
+    return RULES["copy_"](bound, torch.ops.aten.copy_.default, target, result)
+
+
+def _into(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(target := kwargs.pop("out", None), Tensor):
+        raise NoRule(name_of(op))
+    result = bound.through(op.overloadpacket, *args, **kwargs)
+    return RULES["copy_"](bound, torch.ops.aten.copy_.default, target, result)
+
+
+def _composite(formula: Rule, bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    derived = bound.through(formula, *args, **kwargs)
+    if derived is NotImplemented:
+        raise NoRule(name_of(op))
+    return bound.reconcile(op(*args, **kwargs), derived)
+
+
+def _unmodelled(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Fine as long as no real number goes in, or none comes out."""
+    result = op(*args, **kwargs)
+    inputs = [item for arg in args for item in (arg if isinstance(arg, (list, tuple)) else [arg])]
+    outputs = result if isinstance(result, (list, tuple)) else [result]
+    random = torch.Tag.nondeterministic_seeded in op.tags
+    if random or (any(map(is_real, inputs)) and any(map(is_real, outputs))):
+        raise NoRule(name_of(op))
+    return result
+
+
+@functools.cache
+def _handler(op: Any, lenient: bool) -> Rule | None:
+    name = name_of(op)
+    if op.namespace == "prims":
+        return lambda bound, op, *args, **kwargs: bound.through(op.impl_aten, *args, **kwargs)
+    if op.is_view or name in _ALIASES or torch.Tag.inplace_view in op.tags:
+        return None
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return _unmodelled
+    if any(argument.is_out for argument in op._schema.arguments):
+        return _into
+    if found := (lenient and LENIENT_RULES.get(name)) or RULES.get(name):
+        return found
+    if name in FORMULAS:
+        return functools.partial(_composite, FORMULAS[name])
+    if op._schema.is_mutable and name.endswith("_"):
+        packet = getattr(torch.ops.aten, name[:-1], None)
+        functional = getattr(packet, op._overloadname or "default", None)
+        return functools.partial(_in_place, functional) if functional else _unmodelled
+    if torch.Tag.pointwise in op.tags:
+        return RULES["pointwise"]
+    if op in decomposition_table:
+        return functools.partial(_composite, decomposition_table[op])
+    return _unmodelled
+
+
+def unbounded_where(condition: Tensor, error: Tensor) -> Tensor:
+    return error.masked_fill(condition, math.inf)

@@ -1,0 +1,40 @@
+"""From torch's tensors and their errors to expected values."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from ..core.arrays import from_torch
+from ..core.expected import Expectations, Expected, Key, Results, compare
+from ..core.precision import FLOAT64
+from .bound import Bound
+
+Tensors = Mapping[Key, torch.Tensor]
+
+
+def read_results(tensors: Tensors) -> Results:
+    return dict(zip(tensors, from_torch(list(tensors.values()))))
+
+
+def read_expected(bound: Bound, tensors: Tensors) -> Expectations:
+    arrays = from_torch([*tensors.values(), *map(bound.error, tensors.values())])
+    expected, largest = {}, bound.precision.largest
+    for key, value, error in zip(tensors, arrays, arrays[len(tensors) :]):
+        if bound.precision != FLOAT64 and not np.abs(value).max(initial=0) < largest:
+            value = np.where(np.abs(value) < largest, value, np.nan)
+        error = np.asarray(np.maximum(error, bound.tiny))
+        expected[key] = Expected(value, np.fmin(error, np.inf, out=error))
+    return expected
+
+
+def torchs_own_miss(own: Results, expected: Expectations, dtype: str, device: torch.device) -> str:
+    """Holds what torch gets in the candidate's dtype to the same bound."""
+    for key, array in own.items():
+        if (outcome := compare(array, expected[key])).wrong:
+            return (
+                f"the torch side is off: its own {dtype} {key} on {device} misses the bound "
+                f"{outcome.used:.3g} times over, as TF32 would. Your code was judged against "
+                "torch's float64, and is not to blame for this."
+            )
+    return ""

@@ -1,0 +1,1 @@
+"""Running checks: from a call, under pytest and from the command line."""

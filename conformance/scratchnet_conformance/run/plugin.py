@@ -1,0 +1,205 @@
+"""The pytest plugin. It loads in every run of the environment, so it imports nothing heavy."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..core.precision import PRECISIONS
+from ..core.profile import PROFILES
+from . import settings
+
+REFUSALS = ("InputError", "AdapterError")  # by name, to import nothing
+MARKERS = {
+    "scratchnet_milestone(name=...)": "the milestone that a test checks",
+    "scratchnet_stage(name=...)": "ops, optimizers, networks, gradients, trajectory or data",
+    "scratchnet_needs_torch": "left out when a baseline is recorded or replayed",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("scratchnet", "checking NumPy code against torch")
+
+    def option(name: str, text: str, **more: Any) -> None:
+        group.addoption(f"--scratchnet-{name}", help=text, **more)
+
+    option("device", "where torch runs: cpu (default), cuda or cuda:N", default="cpu")
+    option("dtype", "for checks that name none; the suite runs only this", choices=[*PRECISIONS])
+    option("profile", "how hard to look (default ci)", choices=[*PROFILES], default="ci")
+    option("seed", "default 0, or a fresh one for the deep profile", type=int)
+    option("data", "the full MNIST, for the shipped suite", metavar="PATH")
+    option("report", "write an HTML page", metavar="FILE", type=Path)
+    option("json", "write the same facts as JSON", metavar="FILE", type=Path)
+    option("record", "store torch's answers", metavar="DIR", type=Path)
+    option("replay", "check against stored answers, without torch", metavar="DIR", type=Path)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker, text in MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: {text}")
+    config.pluginmanager.register(Collector(config), "scratchnet-collector")
+
+
+def _marked(item: pytest.Item, name: str) -> str | None:
+    marker = item.get_closest_marker(f"scratchnet_{name}")
+    return marker.kwargs.get("name") if marker else None
+
+
+def _is_given(item: pytest.Item) -> bool:
+    return hasattr(getattr(item, "obj", None), "is_hypothesis_test")
+
+
+class Collector:
+    """Gathers each check's report. Under xdist they travel to the controller with their test."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.options = config, config.option
+        self.is_worker = hasattr(config, "workerinput")
+        self.pending: list[Any] = []  # the reports of the test that is running
+        self.tests: list[dict[str, Any]] = []
+        self.result: dict[str, Any] | None = None
+        self.messages: list[str] = []
+        self.outer = settings.current
+        self.settings = settings.current = self._settings()
+
+    def _settings(self) -> settings.Settings:
+        options, seed = self.options, self.options.scratchnet_seed
+        if seed is None and (text := getattr(options, "hypothesis_seed", None)):
+            seed = int(text) if text.isdigit() else zlib.crc32(text.encode())
+        if self.is_worker:
+            seed = self.config.workerinput["scratchnet_seed"]  # type: ignore[attr-defined]
+        chosen = settings.Settings(
+            options.scratchnet_profile,
+            PROFILES[options.scratchnet_profile].seed(seed),
+            options.scratchnet_device,
+            options.scratchnet_dtype or "float64",
+            listener=self.pending.append,
+        )
+        paths = [
+            getattr(options, f"scratchnet_{k}") for k in ("report", "json", "record", "replay")
+        ]
+        if any(paths) or chosen.device != "cpu" or chosen.seed != 0:
+            from scratchnet.errors import InputError
+
+            try:
+                self._prepare(chosen, *(path and path.absolute() for path in paths))
+            except InputError as error:
+                raise pytest.UsageError(str(error)) from None
+        return chosen
+
+    def _prepare(self, chosen: settings.Settings, page: Path, facts: Path, *folders: Path) -> None:
+        """Refuses bad options before any test runs."""
+        from scratchnet.errors import require
+        from scratchnet.files import require_writable
+
+        record, replay = folders
+        require((chosen.seed or 0) >= 0, f"the seed must be 0 or more, not {chosen.seed}")
+        require(not (record and replay), "record a baseline or replay one, not both at once")
+        for path in filter(None, (page, facts)):
+            require_writable(path)
+        if record or replay:
+            from ..baseline.store import Baseline
+
+            chosen.baseline = Baseline(record or replay, replaying=not record)
+        if chosen.device != "cpu" and not replay:
+            from ..oracle.device import resolve
+
+            resolve(chosen.device)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["scratchnet_seed"] = self.settings.seed
+
+    def pytest_unconfigure(self) -> None:
+        settings.current = self.outer
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
+        drawing = [item for item in items if _is_given(item)]
+        quiet: Any = nullcontext
+        if drawing and all(_marked(item, "stage") for item in drawing):
+            from ..engine.internals import without_local_constants as quiet
+        with quiet():
+            yield
+        live = [item for item in items if item.get_closest_marker("scratchnet_needs_torch")]
+        if self.settings.baseline and live:
+            self.config.hook.pytest_deselected(items=live)
+            items[:] = [item for item in items if item not in live]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self.settings.baseline:
+            # By module rather than by path, so that the name holds from any folder.
+            module = getattr(getattr(item, "module", None), "__name__", item.path.name)
+            self.settings.baseline.begin(f"{module}::{item.nodeid.partition('::')[2]}")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Iterator[Any]:
+        report: Any = yield
+        reports = self.pending[:]
+        self.pending.clear()
+        if reports and _is_given(item):
+            from ..engine.verdict import folded
+
+            # The last is of the example that Hypothesis shrank.
+            reports = folded(reports) + [r for r in reports[-1:] if report.failed and not r.passed]
+        checks = [own.as_dict() for own in reports]
+        for number, check in enumerate(checks, 1):
+            for key in ("subject", "dtype", "verdict", "examples", "used", "resolution", "seed"):
+                item.user_properties.append((f"scratchnet.{number}.{key}", check[key]))
+        stage, baseline = _marked(item, "stage"), self.settings.baseline
+        refused = report.failed and call.excinfo and call.excinfo.typename in REFUSALS
+        if checks or refused or (stage and (report.when == "call" or not report.passed)):
+            test = {"id": item.nodeid, "outcome": report.outcome, "checks": checks}
+            test |= {"milestone": _marked(item, "milestone"), "stage": stage}
+            explained = any(check["verdict"] != "pass" for check in checks)
+            test["error"] = call.excinfo.exconly() if call.excinfo and not explained else ""
+            report.scratchnet_test = json.dumps(test)
+        if baseline and not baseline.replaying and checks:
+            report.scratchnet_recorded = baseline.test, baseline.hand_over()
+        return report  # type: ignore[no-any-return]
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if self.is_worker:
+            return
+        if test := getattr(report, "scratchnet_test", None):
+            self.tests.append(json.loads(test))
+        if self.settings.baseline and (recorded := getattr(report, "scratchnet_recorded", None)):
+            self.settings.baseline.take_over(*recorded)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        page, facts = self.options.scratchnet_report, self.options.scratchnet_json
+        baseline = self.settings.baseline
+        if self.is_worker or not (self.tests or page or facts or baseline):
+            return
+        from scratchnet.errors import InputError
+        from scratchnet.files import write_atomically
+
+        from .summary import summarise
+
+        self.result = summarise(self.tests, self.settings, finished=exitstatus in (0, 1))
+        folder = self.config.invocation_params.dir
+        try:
+            if facts:
+                write_atomically(folder / facts, json.dumps(self.result, indent=1).encode())
+            if page:
+                from .views.page import write_page
+
+                write_page(folder / page, self.result)
+            if baseline and not baseline.replaying:
+                self.messages.append(baseline.save() if exitstatus == 0 else baseline.left_alone())
+        except InputError as error:
+            self.messages.append(f"error: {error}")
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.result:
+            from .views.terminal import as_text
+
+            terminalreporter.section("scratchnet")
+            for line in [*as_text(self.result).splitlines(), *self.messages]:
+                terminalreporter.write_line(line)

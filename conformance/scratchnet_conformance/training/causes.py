@@ -1,0 +1,86 @@
+"""Which explanations to try for a failure of a training loop, the most specific first."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ..core.candidate import Step
+from ..core.example import Example
+from ..core.report import Cause
+from ..engine.attempt import EVIDENCE_STEPS, Attempt
+from ..explain import factors
+from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom
+from ..optimizers.variants import bugs_of
+from .candidate import LOSS
+from .examples import Batches
+from .variants import CROSSING, backward_bugs
+
+
+def _one_label(batches: Batches) -> Batches:
+    return [(x, np.repeat(y[:1], len(y), axis=0)) for x, y in batches]
+
+
+def _full_only(batches: Batches) -> Batches:
+    return [batch for batch in batches if len(batch[0]) == len(batches[0][0])]
+
+
+def more_short_ones(batches: Batches) -> Batches:
+    x, y = batches[0]
+    sizes = [max(len(x) * sixths // 6, 1) for sixths in range(6, 0, -1)]
+    return [(x[-size:], y[-size:]) for size in sizes]
+
+
+def has_gradients(attempt: Attempt) -> bool:
+    return any(key.stage == "backward" for c in attempt.failing[:1] for key in c.step.results)
+
+
+def _quantities(example: Example, step: Step) -> factors.Quantities:
+    x, y = example.batches[(step.number or 1) - 1]
+    sizes = {
+        "the batch size": len(x),
+        "the number of outputs": example.classes or y.size / len(y),
+        "the number of inputs": x.size / len(x),
+        "the number of targets": y.size,
+        "this batch's size over a full batch's": len(x) / len(example.batches[0][0]),
+    }
+    return {("size-factor", text): size for text, size in sizes.items()}
+
+
+def _frozen_buffer(evidence: Evidence) -> Cause | None:
+    samples, key = factors.samples_of(evidence), evidence.key
+    buffer = key and key.stage == "update" and key.name not in evidence.failure.example.learns
+    if key and buffer and samples and not any(sample.yours.any() for sample in samples):
+        return Cause("running-statistics", f"{key.name} never changes", len(samples), "forward")
+    return None
+
+
+def explanations(
+    evidence: Evidence, model: nn.Module, family: str, hyper: Any, as_floats: Callable[..., Any]
+) -> Iterator[Explanation]:
+    def cured(change: Callable[[Batches], Batches], attempt: Attempt) -> bool:
+        example = replace(attempt.example, batches=change(attempt.example.batches))
+        again = evidence.check.attempt(example, stop=attempt.steps + EVIDENCE_STEPS, evidence=0)
+        followed = again.steps >= ENOUGH or attempt.example is not evidence.failure.example
+        return followed and not (again.failing or again.breakage)
+
+    if (key := evidence.key) is None:
+        return
+    if key == LOSS:
+        yield CROSSING
+    elif key.stage == "backward" or not has_gradients(evidence.failure):
+        yield from backward_bugs(model)
+    if key.stage == "update":
+        yield from bugs_of(family, hyper, int(evidence.failure.progress[0]) - 1)
+    yield from (_frozen_buffer, partial(factors.factor, quantities=_quantities), factors.clipping)
+    text = "integer arrays are truncated: the same numbers pass as floats"
+    yield Symptom("integer", text, partial(cured, as_floats))
+    if key == LOSS:
+        text = "short batches are skipped or mishandled: full ones pass"
+        yield Symptom("dropped-batch", text, partial(cured, _full_only))
+        text = "inputs meet the wrong labels: with one label per batch all is right"
+        yield Symptom("labels", text, partial(cured, _one_label))
+    yield factors.single_precision

@@ -1,0 +1,165 @@
+"""The check of one training loop."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scratchnet.errors import require_known
+
+from ..core.call import Call
+from ..core.candidate import Breakage, Step
+from ..core.example import Choices, Example
+from ..core.expected import Expectations
+from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS, ONE_HOT
+from ..core.report import Report
+from ..core.variant import EPS, Variant
+from ..engine.attempt import Attempt, Reference
+from ..engine.survey import Survey, completed
+from ..explain.diagnosis import Evidence, Explanation
+from ..explain.live import LiveCheck
+from ..explain.snippets import show
+from ..optimizers.stepper import family_of
+from ..optimizers.variants import switches_of
+from ..oracle.device import torch_side
+from . import candidate, causes, variants
+from .candidate import LOSS
+from .examples import FromMilestone, FromModule
+from .freerun import MARGIN, FreeRun, thinned
+from .lockstep import Lockstep
+from .side import Setting
+from .variants import CONVENTIONS
+
+RECORDED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class TrainingCheck(LiveCheck):
+    source: FromMilestone | FromModule
+
+    @classmethod
+    def of(cls, call: Call, device: Any) -> "TrainingCheck":
+        with torch_side(device):
+            source = FromMilestone(call) if isinstance(call.like, str) else FromModule(call, device)
+        for key in call.details.get("example", ()):
+            require_known(
+                key, [*source.space, "seed", "free run", "all rows"], "part of the example"
+            )
+        search = source.corners(), source.space, source.runs
+        return cls(call, candidate.run, *search, device, CONVENTIONS, source, data=source.images)
+
+    @property
+    def literal(self) -> bool:
+        return False  # its example= holds choices, and each step brings new numbers
+
+    def example(self, choices: Choices) -> Example:
+        return self.source.example({**choices, **(self.given or {})})
+
+    def _follow(self, example: Example, freely: bool) -> tuple[Reference, Lockstep, FreeRun | None]:
+        with torch_side(self.device):
+            twin, steps = self.source.twin(example.choices), len(example.batches)
+            setting = Setting(twin, example, self.variants, self.device, self.call.precision, steps)
+            lockstep = Lockstep(setting)
+            free = FreeRun(setting, example.choices["seed"]) if freely else None
+        batches = iter(self.source.for_torch(example.batches))
+
+        @torch_side(self.device)
+        def expected(step: Step) -> Expectations | None:
+            found = lockstep.expected(step, batch := next(batches))
+            if free and found and not (loss := step.results[LOSS]).ndim:
+                free.measure(step.number or 0, float(loss), free.advance(batch), step.after)
+            return found
+
+        return Reference(expected), lockstep, free
+
+    def reference(self, example: Example) -> Reference:
+        return self._follow(example, False)[0]
+
+    def tried(self, choices: Choices) -> Attempt:
+        example = self.example(choices)
+        reference, lockstep, free = self._follow(example, "free run" in example.choices)
+        attempt = self.attempt(example, reference)
+        attempt.torch_side_off = lockstep.torch_side_off
+        if any(tensor.status == "not checked" for tensor in attempt.tensors.values()):
+            attempt.notes.append(
+                "gradients that were not yielded were judged only through the updates, "
+                "where an optimiser such as Adam hides a wrong scale."
+            )
+        attempt.curves = thinned(free.curves) if free and attempt.steps else {}
+        if free and free.exceeded_at and not attempt.failed:
+            text = (
+                f"left to itself, your run drifts from torch's by step {free.exceeded_at} more "
+                f"than {MARGIN} times as far as torch drifts from itself"
+            )
+            if lockstep.smooth:
+                attempt.breakage = Breakage("drift", text, "update")
+                attempt.steps = free.exceeded_at - 1
+            else:
+                attempt.notes += [
+                    f"{text}; float32, kinks or saturation can do that to correct code."
+                ]
+        return attempt
+
+    def _torchs(self, failure: Attempt) -> tuple[Any, str, Any]:
+        """The twin, its optimiser's family, and the hyperparameters if all groups share them."""
+        with torch_side(self.device):
+            twin = self.source.twin(failure.example.choices)
+            groups = (optimizer := twin.optimizer(twin.model.parameters())).param_groups
+        return twin, family_of(optimizer), {} if groups[1:] else groups[0]
+
+    def conventions(self, failure: Attempt) -> Iterable[Variant]:
+        (twin, family, hyper), example, key = (
+            self._torchs(failure),
+            failure.example,
+            failure.culprit,
+        )
+        layouts = [*DENSE_LAYOUTS, *[ONE_HOT] * bool(example.classes)]
+        layouts += [CHANNELS_LAST] * (example.batches[0][0].ndim == 4)
+        if key is None:
+            return () if failure.steps or failure.curves else layouts
+        if key == LOSS:
+            at_once = [*layouts, *variants.SCALES, variants.LOSS_AFTER_UPDATE]
+            guards = variants.GUARDS * bool(variants.guardable(twin.loss))
+            return *guards, *at_once * (failure.progress[0] == 1)
+        found = [*variants.GUARD_GRADIENTS] * any(v.group == "guard" for v in self.variants)
+        if key.stage == "update":
+            found += [v for v in switches_of(family, hyper) if not v.cause]
+            found += [EPS] * (family not in ("", "SGD"))
+        return found
+
+    def fresh(self, failure: Attempt, survey: Survey) -> Iterator[Example]:
+        """Each step of a run is a fresh example."""
+        example = failure.example
+        yield example
+        others = (f.choices for f in survey.failures if f.choices != example.choices)
+        yield from map(self.example, list(others)[:2])
+        if failure.failing and len(example.batches[int(failure.progress[0]) - 1][0]) < len(
+            example.batches[0][0]
+        ):
+            yield replace(example, batches=causes.more_short_ones(example.batches))
+
+    def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
+        twin, family, hyper = self._torchs(evidence.failure)
+        return causes.explanations(evidence, twin.model, family, hyper, self.source.for_torch)
+
+    def spelt(self, example: Example) -> dict[str, Any]:
+        return dict(example.choices)
+
+    def describe(self, attempt: Attempt, survey: Survey, report: Report) -> dict[str, Any] | None:
+        example, report.fails_on = attempt.example, ""
+        if report.stage == "update" and not causes.has_gradients(attempt):
+            report.stage = "backward or update"
+        report.stage = (report.cause and report.cause.stage) or report.stage
+        if attempt.failing:
+            report.fails_on = f"The fault is in the {report.stage}."
+            if report.stage == "backward or update":
+                report.fails_on += " Yield the gradients too, to tell which."
+        if report.step and report.step <= len(example.batches):
+            start = example.inputs if report.step == 1 and len(example.inputs) <= 4 else {}
+            shown = dict(zip("xy", example.batches[report.step - 1])) | example.keywords | start
+            report.example = {name: show(value) for name, value in shown.items()}
+        return self.spelt(example)
+
+    def recordable(self) -> list[Example]:
+        example = self.example(*completed(self, [{**self.corners[0], "steps": RECORDED_STEPS}]))
+        first, rest = example.batches[: RECORDED_STEPS - 1], example.batches[RECORDED_STEPS - 1 :]
+        return [replace(example, batches=[*first, *rest[-1:]])]

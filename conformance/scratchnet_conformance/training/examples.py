@@ -1,0 +1,184 @@
+"""Where a training check gets its twin, first weights and batches: a milestone, or the caller."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice, product
+from typing import Any
+
+import torch
+from torch import nn
+
+from scratchnet.data.examples import Data, Examples
+from scratchnet.errors import InputError, require
+from scratchnet.milestones import MILESTONES, milestone
+from scratchnet.ops import Array
+from scratchnet.training import Run, prepare
+from scratchnet_reference import TWINS, Twin
+from scratchnet_reference.custom import custom, stack
+
+from ..core.arrays import cast, to_numpy, to_torch
+from ..core.call import Call, declared
+from ..core.example import Choices, Example
+from ..engine.check import Space
+
+SHORT_RUN = 10
+LARGE_NETWORK = 10_000  # parameters; its long run is shorter
+# Changing these leaves the milestone's own twin in force.
+OUTSIDE_THE_TWIN = "lr seed dtype epochs batch_size spread weights first_bias".split()  # noqa: SIM905
+Batches = Sequence[Sequence[Array]]
+
+
+def twin_of(run: Run) -> Twin:
+    recipe, base = run.recipe, MILESTONES[run.name].recipe
+    same = replace(recipe, **{name: getattr(base, name) for name in OUTSIDE_THE_TWIN}) == base
+    if same:
+        twin = TWINS[run.name]() if recipe.lr == base.lr else TWINS[run.name](recipe.lr)
+        if next(twin.model.parameters()).shape[1] == run.data.inputs:
+            return twin
+    return custom(
+        stack(run.network.sizes, recipe.activation, recipe.output, recipe.bias),
+        recipe.loss,
+        recipe.optimizer,
+        perceptron=recipe.rule == "perceptron",
+        cosine=recipe.schedule == "cosine",
+        descended_share=recipe.descended_share,
+        loss_offset=recipe.loss_offset,
+        **recipe.hyper,
+    )
+
+
+class FromMilestone:
+    def __init__(self, call: Call) -> None:
+        for name in ("loss", "optimizer", "batches"):
+            require(name not in call.details, f"{name}= goes with a module; use options= here")
+        self.call, self.options = call, dict(call.details.get("options", {}))
+        self.takes_rate = "lr" in declared(call.functions["train"], 2)
+        self.first = prepare(milestone(call.like, **self.options))
+        self.images = self.first.data.name if MILESTONES[call.like].source == "images" else ""
+        if self.images:
+            self.options["data"] = self.first.data  # read once
+        self.runs = call.profile.training_runs
+
+    @property
+    def space(self) -> dict[str, Sequence[Any]]:
+        rows, own = len(self.first.data.train), self.first.recipe.batch_size
+        sizes = [size for size in (1, 2, 3, 7, 64) if size < rows] + [own or rows]
+        return {
+            "steps": (SHORT_RUN,),
+            "batch_size": [own or rows] if "batch_size" in self.options else sizes,
+            "rate": (1.0, 0.1, 0.5, 2.0)
+            if self.takes_rate and "lr" not in self.options
+            else (1.0,),
+            "jostled": (False, True),
+        }
+
+    def corners(self) -> list[Choices]:
+        """A short run that ends in a short batch, and the long run of the recipe itself."""
+        profile, data, recipe = self.call.profile, self.first.data, self.first.recipe
+        large = self.first.network.flat.size > LARGE_NETWORK
+        steps = profile.long_run // 5 if large else profile.long_run
+        whole_epoch = profile.deep and bool(self.images)
+        sizes = self.space["batch_size"]
+        return [
+            {"batch_size": 3 if 3 in sizes else sizes[-1], "jostled": True},
+            {
+                "batch_size": sizes[-1],
+                "free run": True,
+                "steps": data.steps_per_epoch(recipe) if whole_epoch else steps,
+                "all rows": whole_epoch,
+            },
+        ]
+
+    def _run(self, choices: Choices) -> Run:
+        changes = {"seed": choices["seed"], "dtype": self.call.dtype, "epochs": choices["steps"]}
+        changes["batch_size"] = choices["batch_size"]
+        changes["lr"] = self.first.recipe.lr * choices["rate"]
+        return prepare(milestone(self.call.like, **self.options | changes))
+
+    def twin(self, choices: Choices) -> Twin:
+        return twin_of(self._run(choices))
+
+    def example(self, choices: Choices) -> Example:
+        run, size, steps = self._run(choices), choices["batch_size"], choices["steps"]
+        data: Data = run.data
+        if not choices.get("all rows"):
+            rows = run.rng.permutation(len(data.train))[: size * steps - size // 2]
+            some = Examples(data.train.x[rows], data.train.y[rows], data.train.full_scale)
+            data = replace(data, train=some)
+        params = {}
+        for name, start in run.network.parameters.items():
+            noise = run.rng.normal(0, 0.05, start.shape) if choices["jostled"] else 0.0
+            # Half precision holds these exactly, which keeps a baseline small.
+            params[name] = (start + noise).astype("float16").astype(self.call.dtype)
+        batches = list(islice(data.batches(run.recipe, run.rng), steps))
+        keywords = {"lr": run.recipe.lr} if self.takes_rate else {}
+        classes = data.outputs if run.recipe.loss == "cross-entropy" else 0
+        return Example(params, keywords, batches, choices, [*keywords], [*params], classes=classes)
+
+    def for_torch(self, batches: Batches) -> Batches:
+        return batches
+
+
+def _as_array(value: Any, dtype: str) -> Array:
+    array = to_numpy(value)
+    require(array is not None, "batches= takes a list of (inputs, targets) pairs of arrays")
+    return cast(array, dtype)  # type: ignore[no-any-return]
+
+
+class FromModule:
+    runs, images = 0, ""
+    space: Space = {}  # noqa: RUF012
+
+    def __init__(self, call: Call, device: torch.device) -> None:
+        module, details, dtype = call.like, call.details, call.dtype
+        require(
+            isinstance(module, nn.Module), f"like= takes a milestone or a module, not {module!r}"
+        )
+        missing = [name for name in ("loss", "optimizer", "batches") if name not in details]
+        require(not missing, f"with a module, check_training also needs {', '.join(missing)}")
+        require(callable(details["optimizer"]), "optimizer= takes a function of the parameters")
+        usable = callable(details["loss"]) and not isinstance(details["loss"], type)
+        require(usable, "loss= takes a function such as F.mse_loss, or an instance: nn.MSELoss()")
+        require("options" not in details, "options= goes with a milestone, not with a module")
+        pairs = list(details["batches"]) if isinstance(details["batches"], Iterable) else []
+        paired = all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs)
+        require(pairs and paired, "batches= takes a list of (inputs, targets) pairs of arrays")
+        batches = [(_as_array(x, dtype), _as_array(y, dtype)) for x, y in pairs]
+        params = {name: _as_array(value, dtype) for name, value in module.state_dict().items()}
+        trained = [name for name, _ in module.named_parameters()]
+        require(trained, "the module has no parameters to train")
+        self._twin = Twin(module, details["loss"], details["optimizer"])
+        self.types, classes = self._types_that_torch_takes(batches[0], device)
+        self._example = Example(params, {}, batches, learns=trained, classes=classes)
+
+    def _types_that_torch_takes(
+        self, batch: Sequence[Array], device: torch.device
+    ) -> tuple[tuple[str, ...], int]:
+        """Integers may be labels, or numbers that torch wants as floats."""
+        failure: Exception | None = None
+        choices = [("float64", "int64")[: 1 + (array.dtype.kind != "f")] for array in batch]
+        for types in product(*choices):
+            model = copy.deepcopy(self._twin.model).to(device, torch.float64)
+            x, y = (to_torch(a.astype(t), device) for a, t in zip(batch, types))
+            try:
+                self._twin.loss(output := model(x), y).backward()
+                return types, output.shape[-1] if types[1] == "int64" and y.dim() == 1 else 0
+            except (RuntimeError, ValueError, IndexError, TypeError) as error:
+                failure = error
+        raise InputError(f"the torch side failed on the first batch: {failure}")
+
+    def corners(self) -> list[Choices]:
+        return [{"free run": True}]
+
+    def twin(self, choices: Choices) -> Twin:
+        return self._twin
+
+    def example(self, choices: Choices) -> Example:
+        return replace(self._example, choices=choices)
+
+    def for_torch(self, batches: Batches) -> Batches:
+        return [
+            [a if a.dtype.kind == "f" else a.astype(t) for a, t in zip(b, self.types)]
+            for b in batches
+        ]

@@ -1,0 +1,38 @@
+"""The line that reproduces a failure."""
+
+import pytest
+
+from scratchnet import ops
+from scratchnet_conformance import check_op, elementwise
+from tests.checker.samples import sigmoid, slope_of_output
+from tests.collection.registry import check, load
+from tests.conftest import failure
+
+
+def test_snippets_need_nothing_but_pasting():
+    report = failure(check_op, *elementwise(sigmoid, slope_of_output), like="sigmoid")
+    assert report.cause.kind == "wrong-argument"
+    assert failure(exec, report.snippet, {}).element == report.element
+
+
+@pytest.mark.parametrize(
+    "entry", [e for e in load() if e.verdict == "fault"][::6], ids=lambda e: e.name
+)
+def test_snippets_reproduce(entry):
+    call, report = entry.build(), check(entry)
+    roles = {
+        "check_op": ("forward", "backward"),
+        "check_optimizer": ["make"],
+        "check_training": ["train"],
+    }
+    names = dict(zip(roles[call.check], call.args)) | call.keywords
+    assert failure(exec, report.snippet, names).verdict == "fault"
+
+
+def test_users_text_stays_text_in_snippets_and_messages():
+    def forward(x):
+        raise ValueError("\x1b[2J'); print('")
+
+    forward.__name__ = "f(); print("
+    report = failure(check_op, forward, ops.relu_backward, like="relu")
+    assert "\x1b" not in str(report) and "print" not in report.snippet
