@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch.nn import functional as F
 
 from ...core.example import Example
@@ -38,6 +39,7 @@ ROWS = {
         bugs=_linear_bugs,
         optional=1,
     ),
+    "matmul": Row(torch.matmul, (data("a", "ni"), data("b", "io"))),
     "embedding": Row(
         F.embedding,
         (given("indices", "n", "index", "v"), parameter("weight", "vf")),
