@@ -112,6 +112,7 @@ ROWS = {
     "layer_norm": _along_features(
         F.layer_norm, WEIGHT, BIAS, bugs=partial(_bugs, -1), unfused=_normalised(-1)
     ),
+    "rms_norm": _along_features(F.rms_norm, WEIGHT, eps=1e-6),
     "batch_norm": Row(
         _batch_norm,
         (data("x", "nf"), WEIGHT, BIAS),
