@@ -61,5 +61,6 @@ ROWS = {
         unfused=lambda x, **_: x * (1 + (x / math.sqrt(2)).erf()) / 2,
     ),
     "silu": replace(_activation(F.silu), unfused=lambda x: x * x.sigmoid()),
+    "softshrink": _activation(F.softshrink, lambd=(0.5, 1.0, 0.1)),
     "softplus": _activation(F.softplus, constant("beta", (1e-2, 100.0)), beta=(1.0, 0.5, 3.0)),
 }
