@@ -101,6 +101,7 @@ UNCOUNTED = Variant(
 )
 ROWS = {
     "conv2d": _convolution(F.conv2d, "hw", "pq", CHANNELS_LAST, HWIO, OHWI, SQUARE),
+    "max_pool1d": _pool(F.max_pool1d, "w", dilation=(1, 2)),
     "max_pool2d": _pool(F.max_pool2d, "hw", CHANNELS_LAST, dilation=(1, 2)),
     "avg_pool2d": _pool(
         *(F.avg_pool2d, "hw", CHANNELS_LAST, UNCOUNTED),
