@@ -100,6 +100,7 @@ UNCOUNTED = Variant(
     value=False,
 )
 ROWS = {
+    "conv1d": _convolution(F.conv1d, "w", "q"),
     "conv2d": _convolution(F.conv2d, "hw", "pq", CHANNELS_LAST, HWIO, OHWI, SQUARE),
     "max_pool1d": _pool(F.max_pool1d, "w", dilation=(1, 2)),
     "max_pool2d": _pool(F.max_pool2d, "hw", CHANNELS_LAST, dilation=(1, 2)),
