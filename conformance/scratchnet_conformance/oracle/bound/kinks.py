@@ -61,6 +61,7 @@ def relu_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, threshold: float)
 
 
 @lenient("leaky_relu_backward", "hardtanh_backward", "hardswish_backward", "hardsigmoid_backward")
+@lenient("softshrink_backward", "hardshrink_backward")
 def piecewise(bound: Bound, op: Any, g: Tensor, x: Tensor, *args: Any) -> Tensor:
     result = RULES.get(name_of(op), RULES["pointwise"])(bound, op, g, x, *args)
     reach = bound.error(x) + bound.tiny

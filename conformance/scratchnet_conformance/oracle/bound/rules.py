@@ -181,6 +181,7 @@ def relu(bound: Bound, op: Any, x: Tensor) -> Tensor:
 
 
 @rule("threshold_backward", "leaky_relu_backward", "hardtanh_backward", "hardsigmoid_backward")
+@rule("softshrink_backward", "hardshrink_backward")
 def gate(bound: Bound, op: Any, upstream: Tensor, x: Tensor, *args: Any) -> Tensor:
     """Piecewise constant in x, taking torch's side of each kink."""
     return bound.rounded(op(upstream, x, *args), op(bound.error(upstream), x, *args).abs_())
