@@ -12,8 +12,9 @@ import numpy as np
 from scratchnet.errors import require, require_known
 from scratchnet.ops import Array
 
-from .core.call import Function, declared, parameters_of, takes_any_keyword
+from .core.call import Function
 from .core.candidate import AdapterError
+from .core.keywords import declared, parameters_of, takes_any_keyword
 
 
 def _with_keywords(function: Function, *sources: tuple[Function, int]) -> Function:
@@ -159,6 +160,10 @@ def layer(
         grad_x = _read(instance, input_grad) if input_grad else returned
         return grad_x, *(_read(instance, path) for path in grads)
 
+    def again(instance: Any, *arrays: Array, **options: Any) -> Any:
+        return forward_on(instance, arrays), instance
+
+    vars(forward_pass)["again"] = again  # shows whether the object draws a new mask each time
     return _with_keywords(forward_pass, (make, len(params))), backward_pass
 
 

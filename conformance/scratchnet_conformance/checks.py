@@ -69,6 +69,8 @@ def check_training(
     loss: Callable[..., Any] | None = None,
     optimizer: Callable[..., Any] | None = None,
     batches: Sequence[tuple[Any, Any]] | None = None,
+    scheduler: Callable[..., Any] | None = None,
+    clip: float | Callable[..., Any] | None = None,
     options: Mapping[str, Any] | None = None,
     example: Mapping[str, Any] | None = None,
     dtype: Any = None,

@@ -8,10 +8,10 @@ import numpy as np
 from ..core.call import Call
 from ..core.candidate import Step
 from ..core.example import Choices, Example
-from ..core.expected import Expectations, Expected, agrees
+from ..core.expected import Expected, agrees
 from ..core.layout import LAYOUTS
 from ..core.report import Report
-from ..core.variant import PROMOTION, Variants
+from ..core.variant import OF_ANY_CHECK, Variants
 from ..engine.attempt import Reference
 from ..engine.check import Check
 from ..engine.survey import survey
@@ -42,16 +42,14 @@ class RecordedCheck(Check):
     def reference(self, example: Example) -> Reference:
         record = self.records[example.choices["record"]]
 
-        def expected(step: Step) -> Expectations:
-            stored = record.steps[(step.number or 1) - 1]
-            return {k: e for k, e in stored.items() if k.stage != "update" or k in step.results}
-
-        return Reference(expected, lambda step: record.at_kinks)
+        return Reference(
+            lambda step: record.steps[(step.number or 1) - 1], lambda step: record.at_kinks
+        )
 
 
 def replay(call: Call, records: list[Record], report: Report) -> Report:
     names = records[0].conventions
-    variants = tuple(variant for variant in (*LAYOUTS, PROMOTION) if variant.name in names)
+    variants = tuple(variant for variant in (*LAYOUTS, *OF_ANY_CHECK) if variant.name in names)
     corners = [{"record": index} for index in range(len(records))]
     check = RecordedCheck(call, CANDIDATES[call.name], corners, {}, 0, records, variants=variants)
     conclude(found := survey(check), report)

@@ -17,7 +17,8 @@ from scratchnet.files import require_writable, write_atomically
 from scratchnet.ops import Array
 from scratchnet.storage import decode, encode
 
-from ..core.call import Call, declared
+from ..core.call import Call
+from ..core.keywords import declared
 from ..core.report import Report
 from . import migration
 from .records import Pools, Record, pack, unpack

@@ -1,6 +1,5 @@
 """One call of a public check, with the run's defaults filled in."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -39,24 +38,3 @@ class Call:
 
     def blank_report(self) -> Report:
         return Report(self.subject, self.dtype, self.device, self.seed, accept=self.accepted)
-
-
-def parameters_of(function: Function) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # a ufunc or other built-in
-        return []
-
-
-def declared(function: Function, after: int) -> dict[str, Any]:
-    """The keywords that a function names after its first `after` arguments, with defaults."""
-    return {
-        parameter.name: parameter.default
-        for index, parameter in enumerate(parameters_of(function))
-        if parameter.kind is parameter.KEYWORD_ONLY
-        or (index >= after and parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
-    }
-
-
-def takes_any_keyword(function: Function) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters_of(function))

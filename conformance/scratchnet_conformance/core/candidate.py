@@ -1,5 +1,6 @@
 """Calling the user's code, and what one step of it gives."""
 
+import dis
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ from scratchnet.ops import Array
 
 from .arrays import to_numpy
 from .expected import Results, Stage
+from .variant import PROMOTION, Variants
 
+RAISE = dis.opmap["RAISE_VARARGS"]
 BreakageKind = Literal[
     "exception", "contract", "mutation", "leftover-state", "dropped-batch", "mask", "drift"
 ]
@@ -25,7 +28,7 @@ class Step:
     after: dict[str, Array] = field(default_factory=dict)
     repeated: Results = field(default_factory=dict)  # from a second backward on the same cache
     kept: Array | None = None  # where the candidate draws a mask
-    promoted: bool = False  # it was given a narrower dtype, and returned float64
+    needs: Variants = ()  # conventions that it was seen to follow
     notes: tuple[str, ...] = ()
 
 
@@ -35,10 +38,21 @@ class Breakage(Exception):
     def __init__(self, kind: BreakageKind, text: str, stage: Stage, trace: str = "") -> None:
         super().__init__(text)
         self.kind, self.text, self.stage, self.trace = kind, text, stage, trace
+        self.refusal = False  # the code's own raise or assert statement
 
 
 class AdapterError(InputError):
     """An adapter was set up wrongly, which is no fault of the code that it wraps."""
+
+
+def _on_purpose(error: Exception) -> bool:
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    library = last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    return (
+        library not in ("numpy", "torch") and last.tb_frame.f_code.co_code[last.tb_lasti] == RAISE
+    )
 
 
 def invoke(what: str, stage: Stage, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +66,9 @@ def invoke(what: str, stage: Stage, function: Any, /, *args: Any, **kwargs: Any)
         trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(ours)]
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         text = f"your {what} raised {summary}"
-        raise Breakage("exception", text, stage, "".join(trace.format())) from None
+        breakage = Breakage("exception", text, stage, "".join(trace.format()))
+        breakage.refusal = _on_purpose(error)
+        raise breakage from None
 
 
 def unexpected(what: str, value: Any, expected: object, stage: Stage) -> Breakage:
@@ -71,5 +87,5 @@ def snapshot(value: Any, what: object, stage: Stage, dtype: str) -> Array:
     return array if hasattr(value, "dtype") else array.astype(dtype)
 
 
-def promoted(arrays: Iterable[Array], dtype: str) -> bool:
-    return dtype != "float64" and any(array.dtype == "float64" for array in arrays)
+def promotion(arrays: Iterable[Array], dtype: str) -> Variants:
+    return (PROMOTION,) * (dtype != "float64" and any(a.dtype == "float64" for a in arrays))

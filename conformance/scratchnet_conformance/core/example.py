@@ -14,6 +14,10 @@ def kind_of(choices: Choices) -> str:
     return str(choices.get("kind", "ordinary"))
 
 
+def is_ordinary(choices: Choices) -> bool:
+    return kind_of(choices) == "ordinary"
+
+
 @dataclass(frozen=True)
 class Example:
     """In torch's layout."""
@@ -33,6 +37,8 @@ class Example:
     drop_rate: float | None = None  # the share of the output that the candidate zeroes at random
     view: str = ""  # "columns" or "strided": how the arrays lie in memory
     rates: Sequence[float] = ()  # by step, where the candidate is told the rate
+    spellings: dict[str, list[str]] = field(default_factory=dict)  # the candidate's, of options
+    aliases: dict[str, str] = field(default_factory=dict)  # other names of tied parameters
 
     @property
     def size(self) -> int:
@@ -40,7 +46,7 @@ class Example:
 
     @property
     def ordinary(self) -> bool:
-        return kind_of(self.choices) == "ordinary"
+        return is_ordinary(self.choices)
 
     @property
     def upstream(self) -> Sequence[Array]:
@@ -48,4 +54,9 @@ class Example:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {name: self.options.get(name) for name in self.passed}
+        """The options, as the candidate takes them."""
+        keywords: dict[str, Any] = {}
+        for name in self.passed:
+            words, value = self.spellings.get(name, [name]), self.options.get(name)
+            keywords |= zip(words, value if words[1:] else [value])  # type: ignore[arg-type]
+        return keywords

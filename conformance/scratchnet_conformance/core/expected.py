@@ -65,6 +65,18 @@ def compare(yours: Array, expected: Expected) -> Outcome:
     return Outcome(used, 1 / sharpest if sharpest > 1 else math.inf)
 
 
+def distance(yours: Array, expected: Expected) -> float:
+    """The largest error, relative to the largest value. Infinite for a wrong shape or a NaN."""
+    if yours.shape != expected.value.shape:
+        return math.inf
+    known = np.isfinite(expected.value)
+    gap, size = (
+        np.abs(a).max(initial=0) for a in ((yours - expected.value)[known], expected.value[known])
+    )
+    relative = gap / (size + np.abs(yours[known]).max(initial=0)) if gap else 0.0
+    return float(relative) if np.isfinite(relative) else math.inf
+
+
 def agrees(yours: Array, expected: Expected) -> bool:
     return not compare(yours, expected).wrong
 

@@ -1,6 +1,6 @@
 """What is known of each dtype that can be checked. The plugin reads it, so it imports no NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,10 @@ class Precision:
     def decisive(self) -> float:
         """A bound decides something once it pins down a quarter of the digits."""
         return float(self.eps**0.25)
+
+    def to_digits(self, digits: float) -> "Precision":
+        """For code that is right only to so many. A step is allowed several eps."""
+        return replace(self, eps=max(self.eps, 10**-digits / 4))
 
 
 FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023, "longdouble")

@@ -21,8 +21,8 @@ class Profile:
 PROFILES = {
     profile.name: profile
     for profile in (
-        Profile("quick", 40, 10, 2, 30),
-        Profile("ci", 160, 30, 4, 200),
+        Profile("quick", 30, 10, 2, 30),
+        Profile("ci", 120, 30, 4, 200),
         Profile("deep", 2000, 300, 20, 2000, deep=True),
     )
 }

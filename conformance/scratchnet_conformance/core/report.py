@@ -15,7 +15,7 @@ CauseKind = Literal[
     "missing-term", "eps", "running-statistics", "stale-weights", "step-count", "decay",
     "momentum", "memory-order", "integer", "lost-precision", "overflow", "option", "labels",
     "dropped-batch", "mutation", "leftover-state", "shape", "mask", "kink", "ties",
-    "repeated-indices", "convention",
+    "repeated-indices", "block", "rank", "broadcasting", "schedule", "accumulation", "convention",
 ]  # fmt: skip
 
 
@@ -65,10 +65,13 @@ class Report:
     seconds: float = 0.0
     accept: list[str] = field(default_factory=list)  # the conventions in force, given or found
     step: int | None = None  # the first wrong one, counted from 1
-    stage: Stage | Literal["backward or update"] | None = None
+    stage: Stage | Literal["forward or backward", "backward or update"] | None = None
+    covered: list[str] = field(default_factory=list)  # sizes, features and options that were tried
+    limits: list[str] = field(default_factory=list)  # what the code does not set out to support
     fails_on: str = ""
     example: dict[str, str] = field(default_factory=dict)
     element: Element | None = None
+    where: str = ""  # in the tensor, and among sizes and options
     witness: str = ""
     cause: Cause | None = None
     traceback: str = ""
@@ -107,6 +110,7 @@ class Report:
             for start in range(0, len(self.tensors), 5)
         ]
         lines.append(self.fails_on)
+        lines += [f"Covered: {'; '.join(self.covered)}."] if self.covered else []
         shown = [f"{name} = {value}" for name, value in self.example.items()]
         lines += ["   ".join(shown)] if sum(map(len, shown)) < 90 else shown
         if worst := self.element:
@@ -115,7 +119,7 @@ class Report:
                 f"{worst.tensor}{place}: yours {worst.yours!r}, torch {worst.torch!r}, "
                 f"rounding allows {worst.bound:.1g}"
             )
-        lines += [*self.traceback.splitlines(), self.witness]
+        lines += [*self.traceback.splitlines(), self.where, self.witness]
         if self.cause:
             fits = f" (fits {self.cause.fits} of {self.cause.fits} fresh examples)"
             lines.append(f"Likely cause: {self.cause.text}{fits if self.cause.fits else ''}.")

@@ -22,6 +22,7 @@ class Variant:
     value: Any = None
     span: tuple[float, float] | None = None  # where to look for a convention's number
     group: str = ""  # conventions of one group exclude each other
+    sought: bool = True  # otherwise code is a fault without it, and passes once it is accepted
     stage: Stage | None = None  # where a bug lies, if the wrong tensor does not tell
 
     def __eq__(self, other: object) -> bool:
@@ -68,6 +69,9 @@ def compatible(variants: Iterable[Variant]) -> bool:
 
 
 PROMOTION = Variant("float64_promotion", "float32 comes back as float64")
+FIXED_MASK = Variant("fixed_mask", "every call draws the same mask")
+DIGITS = Variant("digits", "results are right to {value} digits", span=(3, 15), sought=False)
+OF_ANY_CHECK = (PROMOTION, FIXED_MASK, DIGITS)
 EPS = constant("eps", (1e-20, 0.1))
 ALPHA = constant("alpha", (1e-3, 10.0))
 MOMENTUM = constant("momentum", (1e-3, 0.9999))

@@ -11,9 +11,19 @@ from scratchnet.ops import Array
 
 from ..core.candidate import Breakage, Step
 from ..core.example import Example
-from ..core.expected import Expectations, Expected, Key, Outcome, agrees, compare, is_subgradient
-from ..core.precision import Precision
+from ..core.expected import (
+    Expectations,
+    Expected,
+    Key,
+    Outcome,
+    agrees,
+    compare,
+    distance,
+    is_subgradient,
+)
+from ..core.precision import FLOAT64, Precision
 from ..core.report import TensorResult
+from ..core.variant import Variant
 
 EVIDENCE_STEPS = 12  # how far a run goes on after its first wrong step
 
@@ -50,13 +60,25 @@ def merge(into: dict[Any, TensorResult], tensors: dict[Any, TensorResult]) -> No
 
 def _surely_zero(key: Key, expected: Expectations, decisive: float) -> bool:
     """Some gradients are zero by symmetry. They are judged against the others of their stage."""
-    if not np.isfinite(expected[key].value).all():
-        return False
     sizes = [np.abs(e.value).max(initial=0) for k, e in expected.items() if k.stage == key.stage]
-    scale = np.fmax.reduce(sizes)
+    scale, own = np.fmax.reduce(sizes), expected[key]
     if key.stage == "update" and not scale:
         return False  # a step in which nothing moved checks nothing
-    return bool(expected[key].bound.max(initial=0) <= decisive * (scale or 1.0))
+    zero = np.abs(own.value).max(initial=0) <= FLOAT64.eps**0.75 * (scale or 1.0)
+    return bool(zero and own.bound.max(initial=0) <= decisive * (scale or 1.0))
+
+
+def _decides(key: Key, comparison: Comparison, limit: float) -> bool:
+    """The bound is tight somewhere, and useless nowhere that matters. Nor is a gap plain to see."""
+    if comparison.outcomes[key].resolution > limit:
+        return _surely_zero(key, comparison.expected, limit)
+    yours, expected = comparison.pair(key)
+    size = np.abs(expected.value)
+    largest = np.fmax.reduce(size, axis=None)
+    if expected.bound.max() <= limit * largest:
+        return True
+    bounded = np.nansum(size, where=expected.bound < size / 2) >= np.nansum(size) / 2
+    return bool(bounded and distance(yours, expected) <= limit)
 
 
 def _compared(step: Step, expected: Expectations) -> Comparison:
@@ -73,7 +95,9 @@ class Attempt:
     last: Comparison | None = None
     steps: int = 0
     breakage: Breakage | None = None
-    promoted: bool = False
+    needs: set[Variant] = field(default_factory=set)  # conventions seen, and not in force
+    ended_early: bool = False
+    limits: list[str] = field(default_factory=list)  # what the code refused, and so was not tried
     other_subgradient: bool = False
     torch_side_off: str = ""
     notes: list[str] = field(default_factory=list)
@@ -85,7 +109,7 @@ class Attempt:
         try:
             for step in steps:
                 if (expected := reference.expected(step)) is None:
-                    self.notes.append("a run diverged on both sides, and was followed until then.")
+                    self.ended_early = True
                     break
                 self.judge(step, expected, reference.at_kinks)
                 # Past a NaN there is nothing more to learn.
@@ -105,10 +129,16 @@ class Attempt:
             spans = {key: e for key, e in at_kinks(step).items() if key in comparison.wrong}
             if valid := {k: e for k, e in spans.items() if is_subgradient(*comparison.pair(k), e)}:
                 comparison, self.other_subgradient = _compared(step, expected | valid), True
-        merge(self.tensors, {key: self._result(key, comparison) for key in expected})
+        # State that torch leaves as it is need not be given back.
+        asked = (
+            k
+            for k in expected
+            if k in step.results or k.stage != "update" or expected[k].value.any()
+        )
+        merge(self.tensors, {key: self._result(key, comparison) for key in asked})
         self.last, self.steps = comparison, self.steps + bool(step.number)
         self.failing += [comparison] if self.failing or comparison.wrong else []
-        self.promoted |= step.promoted
+        self.needs |= {*step.needs}
         self.notes += step.notes
         for key, second in step.repeated.items():
             first, bound = step.results.get(key, second), expected[key].bound
@@ -120,16 +150,18 @@ class Attempt:
     def _result(self, key: Key, comparison: Comparison) -> TensorResult:
         if (outcome := comparison.outcomes.get(key)) is None:
             return TensorResult(str(key), key.stage)
-        limit = self.precision.decisive
-        decisive = outcome.resolution <= limit or (
-            math.isinf(outcome.resolution) and _surely_zero(key, comparison.expected, limit)
-        )
+        decisive = _decides(key, comparison, self.precision.decisive)
         status = "wrong" if outcome.wrong else "ok"
         return TensorResult(str(key), key.stage, status, *outcome, decisive)  # type: ignore[arg-type]
 
     @property
     def failed(self) -> bool:
-        return bool(self.failing or self.breakage or self.promoted)
+        return bool(self.failing or self.breakage or self.needs)
+
+    @property
+    def ran(self) -> bool:
+        """Not if torch would not take the example."""
+        return bool(self.tensors or self.failed or self.limits)
 
     @property
     def culprit(self) -> Key | None:
@@ -150,7 +182,11 @@ class Attempt:
         if self.breakage:
             step = self.steps + 1 if self.steps else 0
             return step, -1 if self.breakage.stage == "forward" or step else 0.5
-        return math.inf, 0 if self.promoted else 1
+        return math.inf, 0 if self.needs else 1
+
+    @property
+    def distance(self) -> float:
+        return distance(*self.pair) if self.failing else math.inf if self.breakage else 0.0
 
     @property
     def work(self) -> float:

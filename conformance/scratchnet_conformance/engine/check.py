@@ -3,17 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..core.call import Call
 from ..core.candidate import Step
 from ..core.example import Choices, Example
-from ..core.variant import PROMOTION, Variant, Variants
+from ..core.variant import Variant, Variants
 from .attempt import EVIDENCE_STEPS, Attempt, Reference
 
 # Names each choice and lists its values, the simplest first. A function in place of the values
 # gives a strategy that depends on the choices before it, or None.
 Space = Mapping[str, Sequence[Any] | Callable[[Choices], Any]]
+
+
+class Plan(NamedTuple):
+    """What else to try once the first explicit examples have passed."""
+
+    corners: Sequence[Choices]
+    space: Space
+    covered: Callable[[], list[str]] = list  # asked at the end
+    limits: Sequence[str] = ()
+    tried: Callable[[Choices], Attempt | None] | None = None  # if it may leave examples out
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,9 @@ class Check(ABC):
     @abstractmethod
     def reference(self, example: Example) -> Reference: ...
 
+    def plan(self) -> Plan:
+        return Plan((), self.space)
+
     def under(self, *more: Variant) -> Self:
         return replace(self, variants=self.variants + more)
 
@@ -48,7 +61,7 @@ class Check(ABC):
     ) -> Attempt:
         attempt = Attempt(example, self.call.precision)
         attempt.follow(self.run(example), reference or self.reference(example), stop, evidence)
-        attempt.promoted &= PROMOTION not in self.variants
+        attempt.needs -= {*self.variants}
         return attempt
 
     def tried(self, choices: Choices) -> Attempt:

@@ -4,6 +4,9 @@ import ast
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+from operator import ne
 from typing import Any
 
 import hypothesis
@@ -105,8 +108,9 @@ def shrink(failing: Choices, space: Space, fails: Callable[[Choices], bool], see
     """
     around = {name: [value] for name, value in failing.items()}
     for name, values in space.items():
-        if not callable(values) and (value := failing.get(name)) in values:
-            simpler = list(dict.fromkeys(values[: values.index(value)]))[:SIMPLER]
+        if not callable(values) and name in failing:
+            before = takewhile(partial(ne, value := failing[name]), values)
+            simpler = list(dict.fromkeys(before))[:SIMPLER]
             around[name] = simpler + [value] * (9 * len(simpler) or 1)
     _find(Chosen(around), fails, seed, 100, shrinking=True)
 

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..core.example import Choices, kind_of
+from ..core.example import Choices, is_ordinary
 from ..core.expected import Key
 from ..core.report import TensorResult
 from .attempt import Attempt, merge
-from .check import Check
+from .check import Check, Plan
+
+DECISIVE_EXAMPLES = 5
+GROSS, SLIGHT = 1e-2, 1e-6  # relative errors that do harm, and that hardly do
 
 
 class Failure(NamedTuple):
@@ -18,10 +21,11 @@ class Failure(NamedTuple):
     wrong: list[Key]  # in its first wrong step
     progress: tuple[float, float]
     broke: bool
+    distance: float
 
     @property
     def ordinary(self) -> bool:
-        return kind_of(self.choices) == "ordinary"
+        return is_ordinary(self.choices)
 
     @property
     def rank(self) -> tuple[bool, bool, float, float]:
@@ -36,6 +40,10 @@ class Survey:
     tensors: dict[Key, TensorResult] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
     clearest: Attempt | None = None  # the failure of the lowest rank
+    worst: Attempt | None = None  # the one that is furthest off
+    plan: Plan | None = None
+    ended_early: Attempt | None = None
+    limits: dict[str, None] = field(default_factory=dict)
     drawn: list[Choices] = field(default_factory=list)  # after a failure, to learn its extent
     notes: dict[str, None] = field(default_factory=dict)
     other_subgradient: bool = False
@@ -43,7 +51,9 @@ class Survey:
     curves: dict[str, list[float]] = field(default_factory=dict)
 
     def add(self, attempt: Attempt) -> bool:
-        self.examples += 1
+        self.examples += bool(attempt.tensors or attempt.failed or attempt.ended_early)
+        self.limits |= dict.fromkeys(attempt.limits)
+        self.ended_early = attempt if attempt.ended_early else self.ended_early
         self.steps += attempt.steps
         merge(self.tensors, attempt.tensors)
         self.notes |= dict.fromkeys(attempt.notes)
@@ -52,34 +62,63 @@ class Survey:
         self.curves = max(self.curves, attempt.curves, key=lambda c: sum(map(len, c.values())))
         if attempt.failed:
             wrong = attempt.failing[0].wrong if attempt.failing else []
-            new = Failure(attempt.example.choices, wrong, attempt.progress, bool(attempt.breakage))
+            choices, broke = attempt.example.choices, bool(attempt.breakage)
+            new = Failure(choices, wrong, attempt.progress, broke, attempt.distance)
+            if all(new.distance > old.distance for old in self.failures):
+                self.worst = attempt
             if all(new.rank < old.rank for old in self.failures):
                 self.clearest = attempt
             self.failures.append(new)
         return attempt.failed
 
+    @property
+    def loose(self) -> list[Key]:
+        """Tensors that were never wrong, but too seldom under a bound that decides."""
+        needed = min(DECISIVE_EXAMPLES, -(-(self.steps or self.examples) // 4))
+        return [k for k, t in self.tensors.items() if t.status == "ok" and t.decisive < needed]
 
-def completed(check: Check, corners: Iterable[Choices]) -> list[Choices]:
+    @property
+    def leading(self) -> Attempt | None:
+        """The failure to show: the clearest, unless that is slight and another does harm."""
+        if (
+            self.clearest
+            and self.worst
+            and self.clearest.distance < SLIGHT < GROSS < self.worst.distance
+        ):
+            return self.worst
+        return self.clearest
+
+
+def completed(check: Check, corners: Iterable[Choices], after: int = 0) -> list[Choices]:
     """What a corner leaves open is as simple as can be. Its numbers follow the seed."""
     simplest = {name: values[0] for name, values in check.space.items() if not callable(values)}
-    first = check.call.seed * 100_003 % 2**32
+    first = check.call.seed * 100_003 % 2**32 + after
     return [{**simplest, "seed": first + turn, **corner} for turn, corner in enumerate(corners)]
 
 
 def survey(check: Check, widely: bool = True) -> Survey:
     """After a failure it goes on `widely`, to learn which tensors and inputs that touches."""
-    found, explicit = Survey(), completed(check, check.corners)
+    found, seed = Survey(), check.call.seed
 
     def fails(choices: Choices) -> bool:
-        return found.add(check.tried(choices))
+        attempt = ((found.plan and found.plan.tried) or check.tried)(choices)
+        return attempt is not None and found.add(attempt)
 
-    if check.count:
-        from . import search  # a replay draws nothing, and runs without Hypothesis
-
-        search.search(check.space, fails, check.call.seed, check.count, explicit)
-        if not (found.failures and widely):
+    for choices in completed(check, check.corners):
+        if fails(choices) and not widely:
             return found
-        found.drawn = search.sample(check.space, check.call.seed + 1, -(-check.count // 4))
-    for choices in explicit[found.examples :] + found.drawn:
-        fails(choices)
+    if not check.count:
+        return found
+    from . import search  # a replay draws nothing, and runs without Hypothesis
+
+    if not found.failures:
+        found.plan = plan = check.plan()
+        explicit = completed(check, plan.corners, len(check.corners))
+        search.search(plan.space, fails, seed, check.count, explicit)
+        if found.loose and not found.failures:  # as when a perceptron starts out right
+            search.search(plan.space, fails, seed + 2, max(check.count, 20), [])
+    if found.failures and widely:
+        found.drawn = search.sample(check.space, seed + 1, -(-check.count // 4))
+        for choices in found.drawn:
+            fails(choices)
     return found

@@ -10,11 +10,10 @@ from scratchnet.ops import Array
 from ..core.candidate import BreakageKind
 from ..core.expected import STAGES, Expected, Key, shares
 from ..core.report import Cause, Element, Report, TensorResult
-from ..core.variant import PROMOTION
 from .attempt import Attempt, merge
+from .check import Plan
 from .survey import Survey
 
-DECISIVE_EXAMPLES = 5
 PICTURE = (24, 48)
 # Causes that are seen directly, and need no fitting.
 SEEN: dict[BreakageKind, Cause] = {
@@ -40,34 +39,37 @@ def conclude(survey: Survey, report: Report) -> None:
     if survey.torch_side_off:
         report.torch_side_off = True
         report.notes.append(survey.torch_side_off)
-    if survey.failures:
-        report.verdict = "fault"
-        return
-    needed = min(DECISIVE_EXAMPLES, -(-(survey.steps or survey.examples) // 4))
-    for tensor in report.tensors:
-        if tensor.status == "ok" and tensor.decisive < needed:
-            tensor.status = "undecided"
+    for key in (loose := survey.loose):
+        survey.tensors[key].status = "undecided"
     # A loop need not yield its gradients, since its updates answer for them.
     optional = "backward" if survey.steps else None
     unchecked = [
         t.name for t in report.tensors if t.status == "not checked" and t.stage != optional
     ]
-    loose = [tensor.name for tensor in report.tensors if tensor.status == "undecided"]
-    if unchecked or loose or not report.tensors:
+    if survey.failures:
+        report.verdict = "fault"
+    elif early := survey.ended_early:
         report.headline = (
-            f"your code gave no {', '.join(unchecked)}"
-            if unchecked
-            else f"nothing moved, or rounding could hide an error, in {', '.join(loose) or 'all'}"
+            f"torch's own loss is NaN or out of range at step {early.steps + 1} of "
+            f"{len(early.example.batches)}, so the rest went unchecked; see that batch"
         )
-        return
-    report.verdict, report.headline = "pass", coverage(report)
+    elif unchecked:
+        report.headline = f"your code gave no {', '.join(unchecked)}"
+    elif loose or not report.tensors:
+        names = ", ".join(map(str, loose)) or "all"
+        report.headline = f"nothing moved, or rounding could hide an error, in {names}"
+    else:
+        plan = survey.plan or Plan((), {})
+        report.covered, report.limits = plan.covered(), [*plan.limits, *survey.limits]
+        report.verdict, report.headline = "pass", coverage(report)
 
 
 def coverage(report: Report) -> str:
     text = f"{report.steps} steps in " if report.steps else ""
     text += f"{report.examples} example{'s' * (report.examples != 1)}"
     text += f", {report.used:.0%} of the rounding bound used"
-    return text + f", errors down to {report.resolution:.0e} visible" * (report.resolution < 1)
+    text += f", errors down to {report.resolution:.0e} visible" * (report.resolution < 1)
+    return text + f"; not for {', '.join(report.limits)}" * bool(report.limits)
 
 
 def folded(reports: list[Report]) -> list[Report]:
@@ -116,7 +118,7 @@ def locate(attempt: Attempt, report: Report) -> None:
         report.step = attempt.steps + 1 if attempt.steps else None
         report.traceback = breakage.trace
     else:
-        report.headline = PROMOTION.text
+        report.headline = "; ".join(sorted(convention.text for convention in attempt.needs))
     if report.step is not None:
         report.headline = f"at step {report.step}, {report.headline}"
 

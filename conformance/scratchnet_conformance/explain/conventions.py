@@ -7,9 +7,9 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from ..core.expected import shares
+from ..core.expected import agrees, shares
 from ..core.precision import PRECISIONS
-from ..core.variant import PROMOTION, Variant, compatible
+from ..core.variant import Variant, compatible
 from ..engine.attempt import Attempt
 from ..engine.survey import Survey, survey
 from .live import LiveCheck
@@ -17,6 +17,7 @@ from .live import LiveCheck
 MOST_AT_ONCE = 4
 BEAM = 3
 ROUNDS = 4
+TELLING = 8  # failures, of which a convention must account for one
 MACHINE_EPS = [precision.eps for precision in PRECISIONS.values()]
 
 
@@ -49,20 +50,9 @@ def _retried(check: LiveCheck, failure: Attempt, beyond: int = 2) -> Attempt:
     return check.attempt(example, stop=step and step + beyond, evidence=0)
 
 
-def _distance(attempt: Attempt) -> float:
-    """How far off the first wrong tensor is, relative to its size."""
-    if not attempt.failing:
-        return math.inf if attempt.breakage else 0.0
-    yours, value = attempt.pair[0], attempt.pair[1].value
-    if yours.shape != value.shape:
-        return math.inf
-    distance = np.abs(yours - value).max() / (np.abs(value).max() + np.abs(yours).max())
-    return float(distance) if np.isfinite(distance) else math.inf
-
-
 def _fitted(check: LiveCheck, failure: Attempt, convention: Variant) -> LiveCheck | None:
     """Under the number that makes the first wrong tensor right."""
-    if not (convention.span and (key := failure.culprit) and math.isfinite(_distance(failure))):
+    if not (convention.span and (key := failure.culprit) and math.isfinite(failure.distance)):
         return None
     index, step = shares(*failure.pair).argmax(), failure.failing[0].step.number
 
@@ -73,14 +63,18 @@ def _fitted(check: LiveCheck, failure: Attempt, convention: Variant) -> LiveChec
             return math.nan
         return float((last.step.results[key] - last.expected[key].value).flat[index])
 
-    others = (check.under(convention.at(value)) for value in solve(residual, convention.span))
-    return next((c for c in others if _retried(c, failure).progress > failure.progress), None)
+    def helps(value: float) -> bool:
+        return _retried(check.under(convention.at(value)), failure).progress > failure.progress
+
+    value = next(filter(helps, solve(residual, convention.span)), None)
+    # If a far smaller one does as well, the numbers do not show that there is any.
+    return None if value is None or helps(value / 1000) else check.under(convention.at(value))
 
 
 def _advances(check: LiveCheck, failure: Attempt) -> Iterator[LiveCheck]:
     """Each way of accepting more that takes this attempt past its point of failure."""
     if not failure.failing and not failure.breakage:
-        yield check.under(PROMOTION)
+        yield check.under(*failure.needs)
         return
     conventions = [] if check.literal else list(check.conventions(failure))
     conventions = [c for c in conventions if compatible([*check.variants, c])]
@@ -90,10 +84,10 @@ def _advances(check: LiveCheck, failure: Attempt) -> Iterator[LiveCheck]:
             tried.append((other := check.under(*combination), _retried(other, failure)))
         if not all(attempt.failed for _, attempt in tried):
             break
-    tried.sort(key=lambda pair: ([-p for p in pair[1].progress], round(_distance(pair[1]), 12)))
+    tried.sort(key=lambda pair: ([-p for p in pair[1].progress], round(pair[1].distance, 12)))
     yield from (other for other, attempt in tried[:BEAM] if attempt.progress > failure.progress)
     for other, attempt in [(check, failure), *(p for p in tried[:BEAM] if p[0] is not check)]:
-        if attempt.progress == failure.progress or not math.isfinite(_distance(failure)):
+        if attempt.progress == failure.progress or not math.isfinite(failure.distance):
             usable = (c for c in conventions if compatible([*other.variants, c]))
             yield from filter(None, (_fitted(other, attempt, c) for c in usable))
 
@@ -104,6 +98,20 @@ def _flaws(found: Survey) -> tuple[int, int, int]:
     forward = any(failure.progress[1] <= 0 and failure.progress[0] <= 1 for failure in plain)
     wrong = {key for failure in plain for key in failure.wrong}
     return forward, len(wrong) + 99 * any(f.broke for f in plain), bool(found.failures)
+
+
+def _explains(check: LiveCheck, other: LiveCheck, found: Survey) -> bool:
+    """A number must change what torch gives where the code failed, not just loosen the bound."""
+    for failure in sorted(found.failures, key=lambda failure: -failure.distance)[:TELLING]:
+        step = int(failure.progress[0]) or None
+        then, now = (c.attempt(c.example(failure.choices), stop=step).last for c in (check, other))
+        if not (then and now and then.wrong):
+            return True
+        for key in then.wrong:
+            same = np.array_equal(then.step.results[key], now.step.results.get(key, ()), True)
+            if not (same and agrees(then.expected[key].value, now.expected[key])):
+                return True
+    return False
 
 
 def best_reading(check: LiveCheck, found: Survey) -> tuple[LiveCheck, Survey]:
@@ -131,4 +139,5 @@ def best_reading(check: LiveCheck, found: Survey) -> tuple[LiveCheck, Survey]:
             fewer = replace(check, variants=tuple(v for v in best[0].variants if v != spare))
             if not (result := survey(fewer, widely=False)).failures:
                 best = fewer, result
-    return best
+    numbers = any(v.span and v not in check.variants for v in best[0].variants)
+    return (check, found) if numbers and not _explains(check, best[0], found) else best

@@ -21,8 +21,15 @@ INAPPLICABLE = (Undecidable, ArithmeticError, LookupError, RuntimeError, TypeErr
 class Evidence:
     """A failure, and attempts at fresh examples like it."""
 
-    def __init__(self, check: Check, failure: Attempt, examples: Iterable[Example]) -> None:
+    def __init__(
+        self,
+        check: Check,
+        failure: Attempt,
+        examples: Iterable[Example],
+        smallest: Attempt | None = None,
+    ) -> None:
         self.check, self.failure, self.key = check, failure, failure.culprit
+        self.smallest = smallest or failure
         # The wrong ones come first, since they refute most explanations.
         self.attempts = sorted(map(check.attempt, examples), key=lambda a: a.culprit != self.key)
         self.wrong = [a for a in self.attempts if a.failed and a.culprit == self.key]

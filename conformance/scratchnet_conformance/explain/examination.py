@@ -1,7 +1,10 @@
 """A live check from start to finish: survey the code, look for conventions, then explain."""
 
+import math
 import os
 from dataclasses import replace
+
+from scratchnet.errors import InputError
 
 from ..core.example import kind_of
 from ..core.report import Report, Undecidable
@@ -15,23 +18,58 @@ from .live import LiveCheck
 from .shrinking import shrunk
 from .snippets import snippet
 
+FEWEST_DIGITS = 3
 
-def _extent(found: Survey) -> str:
+
+def _extent(found: Survey, failure: Attempt, small: Attempt) -> str:
+    if (clearest := found.clearest) and clearest is not failure:
+        slight = f"{clearest.culprit} is off by {clearest.distance:.0e} of its size"
+        return f"It is far off with {kind_of(failure.example.choices)}. Elsewhere {slight}."
+    if form := small.example.choices.get("form"):
+        return (
+            f"Plain inputs pass. It fails with {form}, which the code declares or handles in part."
+        )
     kinds = list(dict.fromkeys(kind_of(failure.choices) for failure in found.failures))
-    if "ordinary" in kinds:
+    if "ordinary" in kinds or small.example.ordinary:
         return "It fails on ordinary inputs."
     return f"Ordinary inputs pass. It fails only with {', '.join(kinds[:5])}."
 
 
+def _digits(check: LiveCheck, found: Survey) -> list[str]:
+    """For code that is nearly right: to how many digits, if accepting that makes it pass."""
+    distances = sorted(failure.distance for failure in found.failures)
+    if not 0 < (typical := distances[len(distances) // 2]) < 10**-FEWEST_DIGITS or math.isinf(
+        distances[-1]
+    ):
+        return []
+    most = int(-math.log10(typical))
+    for digits in range(most, max(most - 3, FEWEST_DIGITS - 1), -1):
+        call = replace(check.call, precision=check.call.precision.to_digits(digits))
+        if (
+            not (again := survey(replace(check, call=call), widely=False)).failures
+            and not again.loose
+        ):
+            return [
+                f"it is right to about {digits} digits; if that will do, accept 'digits={digits}'."
+            ]
+    return []
+
+
 def _explain(check: LiveCheck, failure: Attempt, found: Survey, report: Report) -> None:
-    small = shrunk(check, failure) if check.count else failure
+    small = (
+        shrunk(check, failure, found.plan.space if found.plan else check.space)
+        if check.count
+        else failure
+    )
     locate(small, report)
-    report.fails_on = _extent(found) if check.count else ""
+    report.fails_on = _extent(found, failure, small) if check.count else ""
     report.cause = seen_cause(failure)
     raised = failure.breakage and failure.breakage.kind == "exception"
     if not (report.cause or check.literal) and (failure.failing or raised):
-        evidence = Evidence(check, failure, check.fresh(failure, found))
+        evidence = Evidence(check, failure, check.fresh(failure, found), small)
         report.cause = diagnose(evidence, check.explanations(evidence))
+        report.where = "" if report.cause else check.where(evidence)
+        report.notes += _digits(check, found)
     report.snippet = snippet(check.call, report.accept, check.describe(small, found, report))
 
 
@@ -42,25 +80,40 @@ def _kept(check: LiveCheck) -> Kept | None:
     return Kept(f"{test} {snippet(replace(check.call, seed=0), [], None)} {list(check.space)}")
 
 
-def examine(check: LiveCheck, report: Report) -> None:
+def _examine(check: LiveCheck, report: Report) -> None:
     accepted, kept = check.variants, _kept(check)
     check = replace(check, corners=[*check.corners, *(kept.fetch() if kept else ())])
-    try:
-        check, found = best_reading(check, survey(check))
-        conventions = [variant for variant in check.variants if variant not in accepted]
-        report.accept += map(str, conventions)
-        conclude(found, report)
-        if kept:
-            kept.replace(found.clearest.example.choices if found.clearest else None)
-        if found.clearest:
-            _explain(check, found.clearest, found, report)
-    except Undecidable as reason:
-        report.verdict, report.headline = "undecided", f"{reason}, so nothing can be decided"
-        return
+    check, found = best_reading(check, survey(check))
+    conventions = [variant for variant in check.variants if variant not in accepted]
+    report.accept += map(str, conventions)
+    conclude(found, report)
+    if kept:
+        kept.replace(found.leading.example.choices if found.leading else None)
+    if found.leading:
+        locate(found.leading, report)  # stands if the explaining breaks down
+        _explain(check, found.leading, found, report)
     report.notes += check.notes(report.passed and not conventions)
     meanings = "; ".join(convention.meaning() for convention in conventions)
     if conventions and report.passed:
         report.verdict, report.headline = "convention", meanings
         report.fails_on = f"It differs from torch in nothing else. Pass accept={report.accept!r}."
+        check.other_reading(conventions, found, report)
     elif conventions:
         report.notes.append(f"this is after allowing that {meanings} (accept={report.accept!r}).")
+    elif report.passed and not check.literal:
+        for how, names in zip(("varied", "left alone"), check.options()):
+            report.covered += [f"options {how}: {', '.join(names)}"] if names else []
+
+
+def examine(check: LiveCheck, report: Report) -> None:
+    try:
+        _examine(check, report)
+    except InputError:
+        raise
+    except Exception as error:
+        ours = f"the checker itself failed ({type(error).__name__}: {error})"
+        reason = str(error) if isinstance(error, Undecidable) else ours
+        if report.verdict == "fault":
+            report.notes.append(f"there is no further explanation, as {reason}.")
+        else:
+            report.verdict, report.headline = "undecided", f"{reason}, so nothing can be decided"

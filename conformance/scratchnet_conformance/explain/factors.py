@@ -11,7 +11,7 @@ from scratchnet.ops import Array
 
 from ..core.candidate import Step
 from ..core.example import Example
-from ..core.expected import Expected, agrees, shares
+from ..core.expected import Expected, agrees, distance, shares
 from ..core.precision import FLOAT32, FLOAT64
 from ..core.report import Cause, CauseKind
 from .diagnosis import ENOUGH, Evidence
@@ -71,7 +71,7 @@ def factor(evidence: Evidence, quantities: Callable[[Example, Step], Quantities]
         numbers = [own.get((kind, suspect), math.nan) for own in suspects]
         if all(n and _fits(s, n**power) for s, n in zip(samples, numbers)):
             text = f"{name} is torch's {'divided by' if power < 0 else 'times'} {suspect}"
-            if kind == "size-factor" and "√" not in suspect and "-" not in suspect:
+            if kind == "size-factor" and "√" not in suspect and not {"-", "/"} & {*suspect}:
                 text += ": a mean where a sum belongs" if power < 0 else ": a sum for a mean"
             named = Cause(kind, text, len(samples))
             break
@@ -80,7 +80,11 @@ def factor(evidence: Evidence, quantities: Callable[[Example, Step], Quantities]
     text = f"{name} " + ("has the wrong sign" if constant == -1 else f"is {constant} times torch's")
     # With one batch size throughout, the numbers cannot tell a constant from that size.
     if named:
-        return Cause(named.kind, f"{named.text}, unless by the constant {constant!r}", named.fits)
+        return Cause(
+            named.kind,
+            f"{named.text}. A constant factor of {constant!r} fits too; other sizes would tell",
+            named.fits,
+        )
     return Cause("factor", text, len(samples))
 
 
@@ -129,6 +133,8 @@ def single_precision(evidence: Evidence) -> Cause | None:
     used = [float(shares(sample.yours, sample.expected).max()) for sample in samples]
     if max(used) > widening or np.median(used) < math.sqrt(widening):
         return None
+    if max(distance(sample.yours, sample.expected) for sample in samples) > FLOAT32.decisive / 10:
+        return None  # a loose bound holds gross errors too
     if evidence.failure.steps and _systematic(samples):
         return None
     text = "only about half the digits are right, as after a float32 step or a shortened constant"

@@ -3,13 +3,18 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import cycle, islice
 from typing import Any, Self
 
+from scratchnet.errors import InputError
+
+from ..core.candidate import Breakage
 from ..core.example import Choices, Example, kind_of
+from ..core.isolation import isolated
 from ..core.report import Report
-from ..core.variant import PROMOTION, Variant, Variants
+from ..core.variant import OF_ANY_CHECK, Variant, Variants
 from ..engine.attempt import Attempt
 from ..engine.check import Check
 from ..engine.survey import Survey
@@ -56,12 +61,23 @@ class LiveCheck(Check):
         """Further choices, which only make a failure easier to read. The last changes nothing."""
         return {}
 
+    def options(self) -> tuple[list[str], list[str]]:
+        """Those that were varied, and those of either side that were left alone."""
+        return [], []
+
     def notes(self, passed: bool) -> Iterable[str]:
         return ()
 
     @abstractmethod
     def conventions(self, failure: Attempt) -> Iterable[Variant]:
         """Those that might account for this failure."""
+
+    def other_reading(self, conventions: list[Variant], survey: Survey, report: Report) -> None:
+        """Say so in the report, if a fault would give the same numbers as these conventions."""
+
+    def where(self, evidence: Evidence) -> str:
+        """Where the error lies, for when no cause fits."""
+        return ""
 
     def roomy(self, failure: Attempt) -> Attempt:
         """The failure again where every term shows, from which to look for conventions."""
@@ -73,10 +89,27 @@ class LiveCheck(Check):
         like = failure.example.ordinary, [failure.culprit] if failure.culprit else []
         alike = [f.choices for f in survey.failures if (f.ordinary, f.wrong[:1]) == like]
         yield from self.reseeded(alike, 2 * count)
-        calm = {"kind": kind_of(choices), "stretch": None}
-        yield from (self.example({**drawn, **calm}) for drawn in survey.drawn[:count])
+        calm = {"kind": kind_of(choices), "stretch": (), "form": choices.get("form", "")}
+        for drawn in survey.drawn[:count]:
+            with suppress(InputError):  # torch may take a form only at some sizes
+                yield self.example({**drawn, **calm})
 
-    def reseeded(self, choices: list[Choices], count: int) -> Iterator[Example]:
+    def reacts(self, example: Example, option: str) -> bool:
+        """Whether passing this option changes what the code gives, other than to an exception."""
+        without = replace(example, passed=[name for name in example.passed if name != option])
+
+        def results(one: Example) -> list[bytes]:
+            with isolated(0):
+                return [
+                    array.tobytes() for step in self.run(one) for array in step.results.values()
+                ]
+
+        try:
+            return results(example) != (plain := results(without)) and plain == results(without)
+        except Breakage:
+            return False
+
+    def reseeded(self, choices: Iterable[Choices], count: int) -> Iterator[Example]:
         for turn, chosen in enumerate(islice(cycle(choices), count), 1000):
             yield self.example({**chosen, "seed": chosen["seed"] + turn})
 
@@ -91,7 +124,7 @@ class LiveCheck(Check):
             self.call.accept,
             replace(self, corners=[{}], count=0) if self.given else self,
         )
-        named = [v for v in (*self.catalogue, PROMOTION) if v.name in accept]
+        named = [v for v in (*self.catalogue, *OF_ANY_CHECK) if v.name in accept]
         return check.under(*(v.at(accept[v.name]) if v.span else v for v in named))
 
 

@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from scratchnet.errors import InputError
+
 from ..core.example import Choices
 from ..engine import search
 from ..engine.attempt import Attempt
+from ..engine.check import Space
 from .live import LiveCheck
 
 RESEEDS = 3  # a smaller example holds other numbers, so each gets a few tries
@@ -19,7 +22,7 @@ def _manner(attempt: Attempt) -> Any:
     return attempt.failed, breakage, attempt.culprit, finite
 
 
-def shrunk(check: LiveCheck, failure: Attempt) -> Attempt:
+def shrunk(check: LiveCheck, failure: Attempt, space: Space) -> Attempt:
     plain = {name: values[-1] for name, values in check.plainer.items()}
     start = {**failure.example.choices, **plain}
     smallest, work = failure, 0.0
@@ -30,7 +33,10 @@ def shrunk(check: LiveCheck, failure: Attempt) -> Attempt:
         for seed in range(choices["seed"], choices["seed"] + RESEEDS):
             if work > BUDGET:
                 return None
-            attempt = check.attempt(check.example({**choices, "seed": seed}), evidence=0)
+            try:
+                attempt = check.attempt(check.example({**choices, "seed": seed}), evidence=0)
+            except InputError:  # torch takes no such example
+                return None
             work += attempt.work
             if _manner(attempt) == _manner(failure):
                 return attempt
@@ -43,5 +49,5 @@ def shrunk(check: LiveCheck, failure: Attempt) -> Attempt:
         smallest = tried[key] or smallest
         return tried[key] is not None
 
-    search.shrink(start, {**check.space, **check.plainer}, fails, check.call.seed)
+    search.shrink(start, {**space, **check.plainer}, fails, check.call.seed)
     return smallest

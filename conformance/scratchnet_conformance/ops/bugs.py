@@ -17,6 +17,12 @@ from .row import Row
 from .rows import OPS
 
 CLIP_LIMITS = (1, 5, 10, 15, 20, 30, 50, 100, 500)
+ONE_FOR_ALL: dict[str, Any] = {
+    "first element": lambda g: g.flat[0],
+    "first row": lambda g: g[:1],
+    "mean": np.mean,
+    "sum": np.sum,
+}
 MISUSES = {
     "twice": lambda value: value * value,
     "as 1 - {}": lambda value: 1 - value,
@@ -31,6 +37,16 @@ def _flip(array: Any) -> Any:
 
 def _always(value: Any, old: Any) -> Any:
     return value
+
+
+def _everywhere(one: Any, g: Any) -> Any:
+    return np.broadcast_to(one(g), g.shape)
+
+
+def _padding_counted(plant: Planter, name: str, axis: int | None, example: Example) -> Expected:
+    expected, share = plant.ask(example), np.mean((example.inputs | example.options)[name], axis)
+    share = np.reshape(share, share.shape + (1,) * (expected.value.ndim - share.ndim))
+    return Expected(expected.value * share, expected.bound)
 
 
 def transposes(plant: Planter) -> Iterator[Variant]:
@@ -57,6 +73,9 @@ def _of_options(posed: Posed, plant: Planter) -> Iterator[Variant]:
         default, where = posed.row.options.get(name, [None])[0], f"the {plant.key.stage}"
         text = f"{where} ignores {name}"
         yield plant.option("ignored-option", text, name, partial(_always, default))
+        if name in posed.row.pairs:
+            text = f"{where} has the height and width of {name} swapped"
+            yield plant.option("swapped", text, name, lambda v: v[::-1] if type(v) is tuple else v)
         for how, change in MISUSES.items() if isinstance(default, float) else ():
             text = f"{where} applies {name} {how.format(name)}"
             yield plant.option("misused-option", text, name, change)
@@ -67,9 +86,11 @@ def _of_other_ops(posed: Posed, plant: Planter) -> Iterator[Variant]:
         options = {k: v for k, v in example.options.items() if k in other.options}
         return plant.ask(replace(example, options=options), twin=other.twin)
 
-    own = [(item.axes, item.kind == "nonzero") for item in posed.row.inputs]
+    def form(row: Row) -> Any:
+        return [item.axes for item in row.inputs], row.elementwise, row.logits
+
     for name, other in OPS.items():
-        if name != posed.name and [(i.axes, i.kind == "nonzero") for i in other.inputs] == own:
+        if name != posed.name and form(other) == form(posed.row):
             yield plant.bug(
                 "wrong-function", "{tensor} is that of " + name, partial(predict, other)
             )
@@ -84,8 +105,19 @@ def known(posed: Posed, plant: Planter) -> Iterator[Variant]:
         text = "the backward ignores the upstream gradient"
         text += "" if example.upstream[0].ndim else "; loss() multiplies it in for you"
         yield plant.upstream("ignored-upstream", text, np.ones_like)
+        for how, one in ONE_FOR_ALL.items():
+            text = f"the backward scales everything by the upstream gradient's {how}"
+            yield plant.upstream("ignored-upstream", text, partial(_everywhere, one))
     yield from _of_options(posed, plant)
     yield from row.bugs(plant)
+    for name, value in ((k, value) for k in posed.passed for value in row.options.get(k, ())[1:]):
+        text = f"the {plant.key.stage} ignores {name}, and always takes {value!r}"
+        yield plant.option("ignored-option", text, name, partial(_always, value))
+    for name, axis in (
+        (i.name, axis) for i in row.inputs if i.kind == "mask" for axis in (-1, None)
+    ):
+        text = f"a mean counts the places that {name} leaves out"
+        yield plant.bug("size-factor", text, partial(_padding_counted, plant, name, axis))
     if plant.backward and len(example.inputs) == 1:
         text = "the backward hands the upstream gradient on unchanged"
         yield plant.formula("missing-term", text, lambda g, x, y, _: g.clone())

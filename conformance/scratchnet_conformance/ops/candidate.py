@@ -1,6 +1,7 @@
 """Runs the user's forward and backward on one example. Needs no torch."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ import numpy as np
 from scratchnet.ops import Array
 
 from ..core.call import Call
-from ..core.candidate import Breakage, Step, invoke, promoted, snapshot, unexpected
+from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
 from ..core.example import Example
 from ..core.expected import Key, Results, Stage
 from ..core.layout import Layout
-from ..core.variant import Variants
+from ..core.variant import FIXED_MASK, Variants
 from . import masks
 
 OUTPUT = Key("forward", "output")
@@ -55,12 +56,13 @@ class Candidate:
         name = next((name for name, array, held in self.lent if array.tobytes() != held), "")
         return Breakage("mutation", f"your {stage} edits {name}", stage) if name else None
 
-    def forward(self) -> Any:
+    def forward(self, function: Any = None) -> Any:
         """Fills in the results, and returns the cache."""
         example, count = self.example, len(self.example.upstream)
         arrays = [self._give(name, array) for name, array in example.inputs.items()]
         keywords = {name: self._give(name, value) for name, value in example.keywords.items()}
-        returned = invoke("forward", "forward", self.call.functions["forward"], *arrays, **keywords)
+        function = function or self.call.functions["forward"]
+        returned = invoke("forward", "forward", function, *arrays, **keywords)
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             expected = "(output, cache). elementwise(), loss() and layer() adapt other styles"
             raise unexpected("your forward returned", returned, expected, "forward")
@@ -92,9 +94,23 @@ class Candidate:
             if gradient is not None
         }
 
+    def _mask(self, cache: Any, rate: float) -> tuple[Array, bool]:
+        """Where the input is zero only the gradient shows it. Also whether the next is the same."""
+        (name, x), g = next(iter(self.example.inputs.items())), self.example.upstream[0]
+        gradient = self.results.get(Key("backward", name), g)
+        shown = np.where(x == 0, gradient if gradient.shape == g.shape else g, self.results[OUTPUT])
+        # Where the upstream gradient is zero too nothing shows it, and any draw will do.
+        unseen = np.random.default_rng(0).random(x.shape) >= rate
+        kept = np.where((x == 0) & (g == 0), unseen, shown != 0)
+        other = Candidate(self.call, self.variants, self.example)
+        again = getattr(self.call.functions["forward"], "again", None)  # on layer()'s same object
+        other.forward(again and partial(again, cache))
+        second = np.resize(other.results[OUTPUT], x.shape) != 0
+        return kept, masks.too_alike(kept[x != 0], second[x != 0], rate)
+
     def steps(self) -> Iterator[Step]:
         """What it gave before it broke is judged too."""
-        example, results, notes = self.example, self.results, []
+        example, results, notes, fixed = self.example, self.results, [], False
         cache, breakage, kept, repeated = self.forward(), self._edit("forward"), None, {}
         shapes = zip(output_keys(len(example.upstream)), example.upstream)
         if all(results[key].shape == g.shape for key, g in shapes):
@@ -108,13 +124,11 @@ class Candidate:
             except Breakage:
                 notes.append("a second backward on one cache raises, so it was not compared.")
             if example.drop_rate is not None:
-                kept = results[OUTPUT] != 0
+                kept, fixed = self._mask(cache, example.drop_rate)
                 breakage = breakage or masks.flaw_of(kept, example.drop_rate)
-                (other := Candidate(self.call, self.variants, example)).forward()
-                if masks.too_alike(kept, other.results[OUTPUT] != 0, example.drop_rate):
-                    notes.append("two calls drew the same mask; in training each must be new.")
-        widened = not example.integers and promoted(results.values(), self.call.dtype)
-        yield Step(None, results, repeated=repeated, kept=kept, promoted=widened, notes=(*notes,))
+        needs = promotion(() if example.integers else results.values(), self.call.dtype)
+        needs += (FIXED_MASK,) * fixed
+        yield Step(None, results, repeated=repeated, kept=kept, needs=needs, notes=(*notes,))
         if breakage:
             raise breakage
 

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
+from scratchnet.errors import InputError
+
 from ..core.candidate import Step
 from ..core.example import Choices, Example, kind_of
 from ..core.report import Cause
+from ..engine.attempt import Attempt
 from ..explain import factors
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom, diagnose
 from ..explain.live import LiveCheck, fresh_count
-from . import bugs, chain, symptoms
+from . import bugs, chain, locality, symptoms
 from .examples import roomy
-from .fill import KINKS
 from .planter import Planter
 from .posing import Posed
 from .torch_op import TorchOp
@@ -47,8 +49,17 @@ class Causes:
         sizes["the output's height × width"] = math.prod(output.shape[-2:])
         if isinstance(kernel := example.options.get("kernel_size"), int):
             sizes |= {"the kernel's side": kernel, "the kernel's area": kernel**2}
-        sizes |= {f"√({name})": math.sqrt(size) for name, size in sizes.items()}
-        ratios: dict[str, float] = {}
+        own = {name: size for name, size in sizes.items() if name.startswith("the size ")}
+        ratios = {f"{a} / {b}": own[a] / own[b] for a, b in itertools.permutations(own, 2)}
+        ratios |= {f"{name} / ({name} - 1)": n / (n - 1 or 1) for name, n in own.items()}
+        ratios["the count averaged over / the output's size"] = first.size / output.size**2
+        for labels in (x for x in example.inputs.values() if x.dtype.kind == "i"):
+            counted = labels != example.options.get("ignore_index", -100)
+            ratios["the targets that count / all targets"] = counted.mean()
+            if (weight := example.options.get("weight")) is not None and counted.any():
+                ratios["the targets' weight / their count"] = weight[labels[counted]].mean()
+        sizes |= ratios | {f"√({name})": math.sqrt(size) for name, size in sizes.items()}
+        ratios = {}
         for name, value in ((k, v) for k, v in example.options.items() if isinstance(v, float)):
             ratios |= {name: value, f"1 - {name}": 1 - value}
             ratios[f"{name} / (1 - {name})"] = value / (1 - value) if value != 1 else 0.0
@@ -90,20 +101,33 @@ class Causes:
         both = itertools.chain(bugs.transposes(plant), chain.bugs(self.posed.row, plant))
         return diagnose(evidence, (bug for bug in both if bug.cause in ("transpose", "swapped")))
 
+    def _cured_by(self, choices: Choices, attempt: Attempt) -> bool:
+        return self.evidence.cured(self.check.example({**attempt.example.choices, **choices}))
+
     def _by_default(self, name: str) -> Symptom:
         default = {name: self.posed.row.keywords[name][0]}
-        return Symptom(
-            "option",
-            f"{name} is mishandled: every failure passes once {name} is at its default",
-            lambda a: self.evidence.cured(self.check.example({**a.example.choices, **default})),
-        )
 
-    def _of_numbers(self, plant: Planter, choices: Choices) -> Iterator[Explanation]:
+        def cured(attempt: Attempt) -> bool:
+            # On the same arrays where that can be, since an option may bring other sizes with it.
+            same = self.posed.row.complete(
+                replace(attempt.example, options=attempt.example.options | default)
+            )
+            try:
+                return self.evidence.cured(same)
+            except InputError:
+                return self._cured_by(default, attempt)
+
+        text = f"{name} is mishandled: every failure passes once {name} is at its default"
+        return Symptom("option", text, cured)
+
+    def _of_numbers(self, plant: Planter, choices: Choices, masked: bool) -> Iterator[Explanation]:
         evidence, kind = self.evidence, kind_of(choices)
         yield from bugs.known(self.posed, plant)
-        yield self._factor
-        yield from symptoms.of_kinks(self.op) if plant.backward and kind in KINKS else ()
+        yield from (self._factor, symptoms.ONE_NUMBER)
+        yield from symptoms.of_kinks(self.op) if plant.backward else ()
         yield from symptoms.OF_ROUTING if plant.backward else ()
+        yield from symptoms.of_repeats(evidence) if plant.backward else ()
+        yield from [*symptoms.of_masks(evidence)][:1] if masked else ()
         yield from symptoms.overflow(evidence) if kind != "ordinary" else ()
         yield from bugs.clips(plant)
         yield factors.clipping
@@ -115,6 +139,8 @@ class Causes:
 
     def __iter__(self) -> Iterator[Explanation]:
         evidence, failure = self.evidence, self.evidence.failure
+        values = (failure.example.inputs | failure.example.options).values()
+        masked = any(getattr(value, "dtype", "") == "bool" for value in values)
         yield from symptoms.of_storage(evidence)
         if evidence.key is None:
             yield self._when_square
@@ -123,7 +149,13 @@ class Causes:
             yield from bugs.known(self.posed, self._planter(evidence))
             yield self._when_square
         else:
-            yield from self._of_numbers(self._planter(evidence), failure.example.choices)
+            yield from self._of_numbers(self._planter(evidence), failure.example.choices, masked)
+        form = evidence.smallest.example.choices.get("form")
+        for feature in (feature for feature in self.posed.features if form in feature.forms):
+            text = f"the code takes {feature.name}, but only in part: it is wrong with {form}"
+            yield Symptom(feature.cause, text, partial(self._cured_by, {"form": ""}))
+        yield from [*symptoms.of_masks(evidence)][1:] if masked else ()
+        yield partial(locality.blocks, self.check, self.posed)
         yield from map(self._by_default, self.posed.varied)
         backward = evidence.key and evidence.key.stage == "backward"
         if self.posed.row.elementwise and backward and failure.example.ordinary:

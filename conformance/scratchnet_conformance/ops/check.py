@@ -5,20 +5,30 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from ..core.call import Call, declared
+import numpy as np
+
+from scratchnet.errors import InputError
+
+from ..core.call import Call
+from ..core.candidate import AdapterError
 from ..core.example import Choices, Example
-from ..core.precision import FLOAT64
-from ..core.report import Report
+from ..core.keywords import declared, takes_any_keyword, untried
+from ..core.layout import ONE_HOT
+from ..core.report import Report, Undecidable
 from ..core.variant import Variant, changed, options_of
 from ..engine.attempt import Attempt, Reference
+from ..engine.check import Plan
+from ..engine.cost import candidates_cost
 from ..engine.search import sample
 from ..engine.survey import Survey, completed
 from ..explain.diagnosis import Evidence, Explanation
 from ..explain.live import LiveCheck
 from ..explain.snippets import MOST_SPELT_OUT, show
 from ..oracle.reading import torchs_own_miss
-from . import candidate, examples, fill
+from . import candidate, examples, fill, locality
 from .causes import Causes
+from .features import IGNORED
+from .planning import Planner
 from .posing import Posed, pose
 from .row import Row
 from .rows import OPS
@@ -35,9 +45,34 @@ class OpCheck(LiveCheck):
 
     @classmethod
     def of(cls, call: Call, device: Any) -> "OpCheck":
-        posed, count = pose(call), call.profile.op_examples
-        corners, space = examples.corners(posed), examples.space_of(posed)
-        return cls(call, candidate.run, corners, space, count, device, posed.row.conventions, posed)
+        check = cls._posed(call, device, pose(call))
+        posed, forward = check.posed, call.functions["forward"]
+        if takes_any_keyword(forward) and posed.name and not check.given:
+            read = tuple(k for k in posed.row.keywords if k not in posed.pinned and check._reads(k))
+            posed = replace(posed, varied=read, passed=tuple(dict.fromkeys(read + posed.passed)))
+        if not posed.name and not check.given and posed.row.inputs[0].kind == "real":
+            logits = posed.row.inputs[0].axes and check.op.takes_logits(
+                check._at(examples.roomy(posed))
+            )
+            posed = replace(posed, row=replace(posed.row, logits=bool(logits)))
+        return check if posed is check.posed else cls._posed(call, device, posed)
+
+    @classmethod
+    def _posed(cls, call: Call, device: Any, posed: Posed) -> "OpCheck":
+        search = examples.corners(posed), examples.space_of(posed), call.profile.op_examples
+        return cls(call, candidate.run, *search, device, posed.row.conventions, posed)
+
+    def _at(self, choices: Choices) -> Example:
+        return self.example(*completed(self, [choices]))
+
+    def _reads(self, option: str) -> bool:
+        """Whether a forward that takes any keyword does anything with this one."""
+        posed, values = self.posed, self.posed.row.keywords[option]
+        if option in posed.varied or not values[1:]:
+            return option in posed.varied
+        more = replace(posed, varied=(*posed.varied, option), passed=(*posed.passed, option))
+        other = self._posed(self.call, self.device, more)
+        return other.reacts(other._at(examples.roomy(posed) | {option: values[1]}), option)
 
     @cached_property
     def row(self) -> Row:
@@ -57,11 +92,40 @@ class OpCheck(LiveCheck):
 
     def reference(self, example: Example) -> Reference:
         answer = self.row.predict or self.op.expected
-        return Reference(lambda step: answer(example), lambda step: self.op.at_kinks(example))
+        at_kinks = partial(self.op.at_kinks, example)
+        return Reference(lambda step: answer(example), lambda step: at_kinks(step.results))
+
+    def plan(self) -> Plan:
+        def cost(choices: Choices) -> float:
+            try:
+                return self.op.cost(example := self._at(choices)) + candidates_cost(
+                    self.run(example)
+                )
+            except InputError:  # torch takes no such size
+                return 0.0
+
+        # A one-hot row cannot say -100.
+        features = [
+            f for f in self.posed.features if ONE_HOT not in self.variants or f.name != IGNORED
+        ]
+        planner = Planner(self.posed, features, lambda c: self.tried(*completed(self, [c])), cost)
+        return planner.plan(self.space, self.call.profile)
 
     def tried(self, choices: Choices) -> Attempt:
-        attempt = super().tried(choices)
-        if self.device.type == "cuda" and self.call.precision != FLOAT64:
+        form, skipped = choices.get("form"), Attempt(Example({}, {}), self.call.precision)
+        try:
+            attempt = super().tried(choices)
+        except (InputError, Undecidable) as error:
+            if isinstance(error, AdapterError) or not (form or choices["stretch"]):
+                raise
+            return skipped  # it was our idea, and torch does not take it
+        if form and self.posed.forms[form].declined(attempt):
+            return replace(skipped, limits=[form])
+        if form and self.posed.forms[form].hidden:
+            expected = self.op.expected(attempt.example).items()
+            if not all(np.all(e.value < np.inf) for _, e in expected):
+                return skipped  # so much is hidden that the function has no value
+        if self.device.type == "cuda" and self.call.precision.name != "float64":
             own, example = self.op.plain(attempt.example), attempt.example
             miss = partial(torchs_own_miss, own, dtype=self.call.dtype, device=self.device)
             if miss(self.op.expected(example)):
@@ -77,10 +141,17 @@ class OpCheck(LiveCheck):
         fixed = {*self.posed.passed, *self.posed.pinned}
         if not any(variant.group == "guard" for variant in self.variants):
             fixed.add(DIFFERENTIATED.name)
-        return [convention for convention in self.catalogue if convention.name not in fixed]
+        return [
+            convention
+            for convention in self.catalogue
+            if convention.sought and convention.name not in fixed
+        ]
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
         return Causes(self, self.posed, self.op, evidence)
+
+    def where(self, evidence: Evidence) -> str:
+        return locality.where(self.posed, evidence)
 
     def spelt(self, example: Example) -> dict[str, Any]:
         upstream = tuple(example.upstream) if example.upstream[1:] else example.upstream[0]
@@ -89,28 +160,35 @@ class OpCheck(LiveCheck):
         return {**example.inputs, **options, "upstream": upstream, **view}
 
     def describe(self, attempt: Attempt, survey: Survey, report: Report) -> dict[str, Any] | None:
-        example, found = attempt.example, survey.clearest or attempt
+        example, found = attempt.example, survey.leading or attempt
         if found.failing:
             report.witness = witness(self, found if found.example.ordinary else attempt)
         spelt = self.spelt(example)
-        report.example = {name: show(value) for name, value in (spelt | example.keywords).items()}
+        report.example = {name: show(value) for name, value in spelt.items()}
         return spelt if example.size <= MOST_SPELT_OUT and example.drop_rate is None else None
 
     def _truncates_integers(self) -> bool:
         first, whole = self.row.inputs[0], examples.roomy(self.posed) | {"kind": "whole numbers"}
         if not self.posed.name or self.given or first.kind != "real" or self.variants:
             return False
-        example = self.example(*completed(self, [whole]))
+        example = self._at(whole)
         attempt = self.attempt(replace(example, integers=[first.name]))
         return bool(attempt.failing) and not attempt.breakage
 
+    def options(self) -> tuple[list[str], list[str]]:
+        posed = self.posed
+        fixed = [
+            name for name in self.row.keywords if name not in (*posed.varied, "normalized_shape")
+        ]
+        return [*posed.varied], list(dict.fromkeys([*fixed, *posed.pinned]))
+
     def notes(self, passed: bool) -> Iterator[str]:
         keywords = declared(self.call.functions["forward"], len(self.row.inputs))
-        numbers = [name for name, default in keywords.items() if isinstance(default, (int, float))]
-        if unvaried := [name for name in numbers if name not in self.posed.passed]:
+        if unvaried := untried(keywords, self.posed.passed, self.posed.spellings):
             yield f"not varied, as torch has no such name: {', '.join(unvaried)}."
         for name in self.posed.varied if passed else ():
-            yours, torchs = keywords[name], self.row.keywords[name][0]
+            yours = keywords.get(self.posed.spellings.get(name, [name])[0])
+            torchs = None if name in self.row.unlike_torch else self.row.keywords[name][0]
             if isinstance(yours, float) and isinstance(torchs, float) and yours != torchs:
                 yield f"your default {name} is {yours}, and torch's is {torchs}."
         # Only a note: keeping the input's dtype is right for the floats that torch demands.
@@ -123,4 +201,4 @@ class OpCheck(LiveCheck):
     def recordable(self) -> list[Example]:
         kinds = ["ordinary"] if self.given else [*fill.KINDS, *["ordinary"] * 3]
         drawn = zip(sample(self.space, self.call.seed, len(kinds)), kinds)
-        return [self.example({**chosen, "kind": kind, "stretch": None}) for chosen, kind in drawn]
+        return [self.example({**chosen, "kind": kind, "stretch": ()}) for chosen, kind in drawn]

@@ -7,74 +7,109 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from scratchnet.errors import InputError, require_known
+from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
 
 from ..core.arrays import cast
 from ..core.example import Choices, Example, kind_of
 from ..engine.check import Space
 from . import fill
+from .features import Form
 from .inputs import Input, free_axes, size_of
-from .posing import Posed
+from .posing import MAX_ELEMENTS, Posed
 from .row import Options, Row, Sizes
 from .torch_op import TorchOp
 
-UNSTRETCHED = 4  # examples in which every axis is short, for each one with a long axis
-FREE = ("real", "root", "constant")  # inputs that stay valid whatever their values
+USUALLY = 4  # examples with short axes for each with a long one, and likewise without a feature
+FREE = ("real", "root")  # inputs that stay valid whatever their values
+Stretch = tuple[str, int]
 
 
-def _stretches(posed: Posed) -> list[tuple[str, int]]:
-    free = [axis for axis in free_axes(posed.row.inputs) if axis not in posed.sizes]
-    return [(axis, size) for size in posed.row.long for axis in free]
+def seldom(values: list[Any], usual: Any) -> list[Any]:
+    return [*[usual] * (USUALLY * len(values) or 1), *values]
 
 
-def size_space(posed: Posed) -> Space:
-    long, axes = _stretches(posed), free_axes(posed.row.inputs)
+def size_space(posed: Posed) -> dict[str, Any]:
+    long = [((axis, size),) for size in posed.row.long for axis in posed.free]
+    axes = free_axes(posed.row.inputs)
     sizes = {f"size {axis}": posed.sizes.get(axis, posed.row.short) for axis in axes}
-    return {"stretch": [*[None] * (UNSTRETCHED * len(long) or 1), *long], **sizes}
+    return {"stretch": seldom(long, ()), **sizes}
+
+
+def _option_space(posed: Posed) -> dict[str, Any]:
+    masks = [i for i in posed.row.inputs + posed.row.extras if i.kind == "mask"]
+    masked = any(item in posed.row.inputs or item.name in posed.varied for item in masks)
+    return {name: posed.row.keywords[name] for name in posed.varied} | (
+        {"mask": fill.MASKS} if masked else {}
+    )
 
 
 def space_of(posed: Posed) -> Space:
-    options = {name: posed.row.keywords[name] for name in posed.varied}
-    return {**size_space(posed), **options, **fill.SPACE}
+    return {"form": [""], **size_space(posed), **_option_space(posed), **fill.SPACE}
 
 
 def plainer_space(row: Row) -> dict[str, Any]:
     """Rounding would take probabilities off their sum of 1."""
     if any(item.kind == "simplex" for item in row.inputs):
         return {}
-    items = [item for item in row.inputs if item.kind != "index"][:8]
+    items = [item for item in row.inputs if item.kind not in ("index", "label", "mask")][:8]
     inputs = {f"plain {i.name}": fill.PLAINER[0 if i.kind in FREE else -4 :] for i in items}
     return {"plain upstream": fill.PLAINER[1:], **inputs}
 
 
+def _sized(posed: Posed, wanted: list[int]) -> dict[str, Any]:
+    chosen: dict[str, Any] = {"stretch": ()}
+    for index, axis in enumerate(free_axes(posed.row.inputs)):
+        sizes, least = posed.sizes.get(axis, posed.row.short), wanted[index % len(wanted)]
+        chosen[f"size {axis}"] = min((n for n in sizes if n >= least), default=max(sizes))
+    return chosen
+
+
 def roomy(posed: Posed, distinct: bool = True) -> dict[str, Any]:
     """Sizes at which every term shows: unequal ones, or equal ones with the default options."""
-    row, chosen = posed.row, dict[str, Any](stretch=None)
-    for index, axis in enumerate(free_axes(row.inputs)):
-        sizes, wanted = posed.sizes.get(axis, row.short), 3 + distinct * (index % 2)
-        chosen[f"size {axis}"] = min((n for n in sizes if n >= wanted), default=max(sizes))
-    return chosen | {name: row.keywords[name][0] for name in posed.varied if not distinct}
+    defaults = {name: posed.row.keywords[name][0] for name in posed.varied if not distinct}
+    return _sized(posed, [3, 3 + distinct]) | defaults
+
+
+def unequal(posed: Posed, backwards: bool) -> dict[str, Any]:
+    """No two axes alike, so that code does not fit a new shape by accident."""
+    axes = posed.free[::-1] if backwards else posed.free
+    lengths = (3, 4, 6, 7) if len(axes) < 5 else (3, 4)
+    return roomy(posed) | {f"size {axis}": size for axis, size in zip(axes, lengths)}
+
+
+def tiny(posed: Posed, *stretch: Stretch) -> dict[str, Any]:
+    """Every other axis as short as still shows a wrong offset."""
+    return _sized(posed, [2]) | {"stretch": stretch}
+
+
+def alone(posed: Posed) -> list[dict[str, Any]]:
+    """Each value of each option. A mask that is an option comes in each pattern."""
+    space = _option_space(posed)
+    present = {e.name: True for e in posed.row.extras if e.kind == "mask" and e.name in space}
+    options = [{name: value} for name, values in space.items() for value in values[1:]]
+    return [option | present if "mask" in option else option for option in options]
 
 
 def corners(posed: Posed) -> list[Choices]:
-    """Each kind of numbers, each long axis, and each option alone, plain and extreme."""
-    alone = [{name: value} for name in posed.varied for value in posed.row.keywords[name][1:]]
+    """Each kind of numbers, and each option alone, plain and extreme."""
     kinds = ("ordinary", "huge values", "tiny values", "whole numbers")
     chosen: list[Choices] = [{"kind": kind} for kind in fill.KINDS]
-    chosen += [option | {"kind": kind} for option in alone for kind in kinds]
-    chosen += [{"stretch": stretch} for stretch in _stretches(posed)] + [roomy(posed, False)]
+    chosen += [option | {"kind": kind} for option in alone(posed) for kind in kinds]
+    chosen += [roomy(posed, False), *(tiny(posed) | {"kind": kind} for kind in fill.KINKS)]
     return [{**roomy(posed), "all awkward": True, **corner} for corner in chosen]
 
 
 def sizes_of(choices: Choices) -> Sizes:
     sizes = {key[5:]: size for key, size in choices.items() if key.startswith("size ")}
-    return sizes | dict([choices["stretch"]] if choices["stretch"] else [])
+    return sizes | dict(choices["stretch"])
 
 
 def _array(item: Input, sizes: Sizes, rng: Generator, choices: Choices) -> Array:
-    if item.kind == "index":
-        return np.asarray(rng.integers(0, size_of(item.limit, sizes), item.shape(sizes)))
+    if item.limit:
+        return fill.indices(
+            rng, item.shape(sizes), size_of(item.limit, sizes), item.kind == "label"
+        )
     return fill.filled(rng, item.shape(sizes), item.kind, choices)
 
 
@@ -82,32 +117,40 @@ def _drawn(posed: Posed, row: Row, options: Options, choices: Choices) -> dict[s
     rng, sizes = np.random.default_rng(choices["seed"]), sizes_of(choices)
     row.settle(sizes, options)
     inputs: dict[str, Array] = {}
+    plain = {"mask": choices.get("mask")}
     for item in row.inputs:
         first = next(iter(inputs.values()), None)
         if (own := posed.weights.get(item.name)) is not None:
             array = own + 0.3 * rng.standard_normal(own.shape) / math.sqrt(math.prod(own.shape[1:]))
         else:
             awkward = first is None or first.dtype.kind == "i" or rng.random() < 0.6
-            array = _array(item, sizes, rng, choices if awkward or "all awkward" in choices else {})
-        near = kind_of(choices) == fill.NEAR_EQUAL and item.kind in ("real", "constant")
-        if near and first is not None and first.shape == array.shape:
-            array = first * (1 + 1e-6 * array * (rng.random(array.shape) < 0.7))
+            array = _array(
+                item, sizes, rng, choices if awkward or "all awkward" in choices else plain
+            )
+        if first is not None and first.dtype.kind == "f" and item.kind == "real":
+            array = fill.beside(rng, array, first, kind_of(choices))
         inputs[item.name] = fill.plainer(array, choices.get(f"plain {item.name}"))
-    options |= {
-        e.name: _array(e, sizes, rng, {}) for e in row.extras if options.get(e.name) is True
-    }
+    for extra in (extra for extra in row.extras if options.get(extra.name) is True):
+        options[extra.name] = _array(extra, sizes, rng, plain)
     return inputs
 
 
 def _given(posed: Posed, row: Row, options: Options, given: Any) -> dict[str, Array]:
     def array(item: Input) -> Array:
+        dtype = "int64" if item.limit else "bool" if "mask" in item.kind else "float64"
         try:
-            return np.array(
-                given[item.name], {"index": "int64", "mask": "bool"}.get(item.kind, float)
-            )
+            found = np.array(given[item.name], dtype)
         except (KeyError, TypeError, ValueError):
-            raise InputError(f"example= needs an array of numbers for {item.name!r}") from None
+            found = None
+        if found is None or given[item.name] is None:
+            raise InputError(f"example= needs an array of numbers for {item.name!r}")
+        require(
+            found.size <= MAX_ELEMENTS,
+            f"{item.name}: {found.size:,} elements; limit {MAX_ELEMENTS:,}",
+        )
+        return found
 
+    given = {posed.own_names.get(key, key): value for key, value in given.items()}
     for key in given:
         parts = [*(item.name for item in row.inputs), *posed.varied, "upstream", "view"]
         require_known(key, parts, "part of the example")
@@ -122,9 +165,16 @@ def build(
 ) -> Example:
     """`row` is the posed one under the conventions in force, which set the `constants`."""
     dtype, kind = op.precision.name, kind_of(choices)
+    form = posed.forms.get(choices.get("form", ""))
+    row, form = form.of(row) if form else row, form or Form()
     options = {name: row.options[name][0] for name in row.required} | constants
-    options |= {k: row.keywords[k][0] if given else choices[k] for k in posed.varied} | posed.pinned
+    options |= {k: row.keywords[k][0] if given else choices[k] for k in posed.varied}
+    options |= {**form.options, **posed.pinned}
     inputs = _given(posed, row, options, given) if given else _drawn(posed, row, options, choices)
+    if form.hidden:
+        name, *others = inputs
+        labels = next((inputs[other] for other in others if inputs[other].dtype.kind == "i"), None)
+        inputs[name] = fill.hiding(choices["seed"], inputs[name], form.hidden, labels)
     present = [*row.inputs, *(e for e in row.extras if options.get(e.name) is not None)]
     view = ("columns", "strided")[choices["seed"] % 2] * (kind == fill.VIEWS)
     example = Example(
@@ -135,8 +185,9 @@ def build(
         learns=[item.name for item in row.inputs if item.learns],
         parameters=[item.name for item in present if item.parameter],
         updated=[item.name for item in present if item.updated],
-        integers=[item.name for item in row.inputs if item.kind == "integer"],
+        integers=[item.name for item in row.inputs if item.kind in ("integer", "natural")],
         view=given.get("view", "") if given else view,
+        spellings=posed.spellings,
     )
     example = row.complete(example)
     if given and (own := given.get("upstream")) is not None:
@@ -144,4 +195,7 @@ def build(
     else:
         rng, how = np.random.default_rng(choices["seed"] + 1), choices.get("plain upstream")
         upstream = [fill.plainer(fill.upstream(rng, s, kind), how) for s in op.shapes(example)]
-    return replace(example, batches=[[np.array(g, dtype) for g in upstream]])
+    try:
+        return replace(example, batches=[[np.array(g, dtype) for g in upstream]])
+    except (TypeError, ValueError):
+        raise InputError("example= needs an array of numbers for 'upstream'") from None

@@ -15,8 +15,8 @@ from ..engine.check import Space
 Shape = tuple[int, ...]
 # The set on which an input is defined.
 Domain = Literal[
-    "real", "constant", "positive", "probability", "integer", "index", "nonzero", "simplex",
-    "target", "hard target", "weights", "root", "mask",
+    "real", "constant", "positive", "probability", "integer", "natural", "index", "label",
+    "target", "hard target", "weights", "root", "simplex", "mask", "covering mask",
 ]  # fmt: skip
 # Around the points where exp overflows, or a sigmoid rounds to 0 or 1, in either dtype.
 SATURATING = (12.0, 18.0, 21.0, 38.0, 60.0, 90.0, 105.0, 400.0, 711.0, 750.0, 1000.0)
@@ -68,7 +68,9 @@ FILLS: dict[str, Callable[[Generator, Shape], Array]] = {
 UPSTREAM_SCALES = {"a large upstream gradient": 1e4, "a tiny upstream gradient": 1e-6}
 KINKS = ("whole numbers", "exact zeros", "ties", "constant rows")
 NEAR_EQUAL, VIEWS, RAW = "near-equal operands", "non-contiguous views", "Hypothesis's own floats"
-KINDS = (*FILLS, *UPSTREAM_SCALES, NEAR_EQUAL, VIEWS, RAW)
+SPARSE_UPSTREAM = "rows of zeros in the upstream gradient"
+MASKS = ("scattered", "padding", "padding in front", "a window", "empty rows")
+KINDS = (*FILLS, *UPSTREAM_SCALES, SPARSE_UPSTREAM, NEAR_EQUAL, VIEWS, RAW)
 _RAW = st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=12).map(tuple)
 # Ordinary inputs come up more often, as they are the ones that tell most.
 SPACE: Space = {
@@ -88,6 +90,8 @@ def plainer(array: Array, how: Any) -> Array:
 
 def filled(rng: Generator, shape: Shape, domain: Domain, choices: Choices) -> Array:
     """Hypothesis's own arrays are nearly constant, so it chooses a kind and a seed instead."""
+    if "mask" in domain:
+        return _mask(rng, shape, choices.get("mask") or MASKS[0], covering=domain != "mask")
     kind = choices.get("kind", "ordinary")
     values = np.asarray(FILLS.get(kind, FILLS["ordinary"])(rng, shape))
     if kind == RAW and "raw" in choices:
@@ -111,10 +115,48 @@ def _simplex(values: Array) -> Array:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def _mask(rng: Generator, shape: Shape) -> Array:
-    mask = rng.random(shape) < 0.6
-    mask[..., 0] |= ~mask.any(-1)  # a row with nothing to attend to has no softmax
+def _mask(rng: Generator, shape: Shape, pattern: str, covering: bool) -> Array:
+    """True where a place counts. The last axis holds the places, and the one before it the rows."""
+    if not shape:
+        return np.asarray(True)
+    places, mask = np.arange(length := shape[-1]), rng.random(shape) < 0.6
+    if pattern.startswith("padding"):
+        mask = places < rng.integers(1, length + 1, _rows(shape))
+        mask = mask[..., ::-1] if "front" in pattern else mask
+    elif pattern == "a window" and shape[1:]:
+        centres = np.linspace(0, length - 1, shape[-2]).round()[:, None]
+        mask = np.broadcast_to(np.abs(places - centres) <= length // 4, shape)
+    mask = mask.copy()
+    mask[..., 0] |= ~mask.any(-1)
+    if pattern == "empty rows" and shape[1:] and not covering:
+        mask[..., rng.integers(shape[-2]), :] = False
     return np.asarray(mask)
+
+
+def indices(rng: Generator, shape: Shape, limit: int, ignorable: bool) -> Array:
+    """Ignorable labels are -100 at some places, but never at all."""
+    drawn = np.asarray(rng.integers(0, limit, shape))
+    if ignorable and drawn.size > 1:
+        drawn.flat[rng.permutation(drawn.size)[: rng.integers(1, drawn.size)]] = -100
+    return drawn
+
+
+def hiding(seed: int, logits: Array, where: str, labels: Array | None) -> Array:
+    """With -inf at some places of each row, but not at the label's."""
+    places, rng = np.arange(length := logits.shape[-1]), np.random.default_rng(seed)
+    shown = {"last": places < (length + 1) // 2, "first": places >= length - 1 - length // 16}
+    kept = shown[where] if where in shown else _mask(rng, logits.shape, MASKS[0], True)
+    if labels is not None and labels.shape == logits.shape[:-1]:
+        kept = kept | (places == labels[..., None])
+    return np.where(kept, logits, -np.inf)
+
+
+def beside(rng: Generator, array: Array, first: Array, kind: str) -> Array:
+    """A further operand, made nearly equal to the first or tied with it."""
+    if first.shape != array.shape or kind not in (NEAR_EQUAL, "ties"):
+        return array
+    some = rng.random(array.shape) < 0.7
+    return np.where(some, first, array) if kind == "ties" else first * (1 + 1e-6 * array * some)
 
 
 def _in_domain(rng: Generator, values: Array, domain: Domain, kind: str) -> Array:
@@ -123,8 +165,8 @@ def _in_domain(rng: Generator, values: Array, domain: Domain, kind: str) -> Arra
             return np.where(values == 0, 1.0, np.abs(values))
         case "integer":
             return np.round(values)
-        case "nonzero":
-            return np.where(values == 0, 1.0, values)
+        case "natural":
+            return np.round(np.abs(values)) + 1
         case "probability":
             return _probability(rng, values, kind)
         case "simplex":
@@ -138,8 +180,6 @@ def _in_domain(rng: Generator, values: Array, domain: Domain, kind: str) -> Arra
             return rng.uniform(0.2, 3, values.shape)
         case "root":  # two of these multiply to a logit, which then spans what logits span
             return np.asarray(values / np.sqrt(np.maximum(np.abs(values) / 4, 1)))
-        case "mask":
-            return _mask(rng, values.shape)
     return values
 
 
@@ -147,4 +187,6 @@ def upstream(rng: Generator, shape: Shape, kind: str) -> Array:
     """Never all ones, which would hide the gradient of a softmax and the chain rule itself."""
     if kind == "whole numbers":
         return rng.integers(1, 4, shape) * _sign(rng, shape)
+    if kind == SPARSE_UPSTREAM:
+        return np.asarray(_normal(rng, shape) * (rng.random(_rows(shape)) < 0.5) + 0.0)
     return _normal(rng, shape) * UPSTREAM_SCALES.get(kind, 1.0)

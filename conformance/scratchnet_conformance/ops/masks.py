@@ -13,7 +13,7 @@ SURPRISE = 30.0
 def _surprising(hits: float, count: int, chance: float) -> bool:
     """By Chernoff's exponent for a binomial count."""
     pairs = ((hits, chance * count), (count - hits, (1 - chance) * count))
-    return sum(n * math.log(n / max(mean, 1e-300)) for n, mean in pairs if n) > SURPRISE
+    return bool(sum(n * math.log(n / max(mean, 1e-300)) for n, mean in pairs if n) > SURPRISE)
 
 
 def too_alike(one: Array, other: Array, rate: float) -> bool:

@@ -4,6 +4,8 @@ import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
 
 from ..core.arrays import from_torch
-from ..core.call import Call, declared, parameters_of, takes_any_keyword
+from ..core.call import Call
+from ..core.keywords import declared, parameters_of, spellings_in, takes_any_keyword
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS
+from .features import Feature, Form, features_of
 from .inputs import Input, free_axes, parse
 from .row import Row
 from .rows import OPS
@@ -32,6 +36,20 @@ class Posed:
     varied: tuple[str, ...] = ()
     passed: tuple[str, ...] = ()
     sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # as the user gave them
+    spellings: dict[str, list[str]] = field(default_factory=dict)
+    own_names: dict[str, str] = field(default_factory=dict)  # the forward's, for a row's inputs
+
+    @cached_property
+    def free(self) -> list[str]:
+        return [axis for axis in free_axes(self.row.inputs) if axis not in self.sizes]
+
+    @cached_property
+    def features(self) -> list[Feature]:
+        return list(features_of(self.row, self.varied))
+
+    @cached_property
+    def forms(self) -> dict[str, Form]:
+        return {name: form for feature in self.features for name, form in feature.forms.items()}
 
 
 def _reshaped(row: Row, signature: str) -> list[Input]:
@@ -46,8 +64,8 @@ def _reshaped(row: Row, signature: str) -> list[Input]:
         if item.limit and not limit:
             holder = next(i for i, other in enumerate(row.inputs) if item.limit in other.axes)
             limit = given[holder].axes[row.inputs[holder].axes.index(item.limit)]
-        kind = item.kind if new.kind == "real" else new.kind
-        inputs.append(replace(item, axes=new.axes, kind=kind, limit=limit))
+        kind, learns = item.kind if new.kind == "real" else new.kind, item.learns and new.learns
+        inputs.append(replace(item, axes=new.axes, kind=kind, limit=limit, learns=learns))
     return inputs
 
 
@@ -61,12 +79,13 @@ def _known(name: str, call: Call) -> Posed:
             renamed |= dict(zip(old.axes[::-1], new.axes[::-1]))
         extras = [replace(e, axes=tuple(renamed.get(a, a) for a in e.axes)) for e in row.extras]
         return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras)))
-    count = 0
+    count, others = 0, spellings_in(declared(call.functions["forward"], 1), row.keywords)
+    keywords = {*row.keywords, *(word for words in others.values() for word in words)}
     for parameter in parameters_of(call.functions["forward"]):
         if parameter.kind is parameter.VAR_POSITIONAL:
             count = len(row.inputs)
         elif parameter.kind < parameter.VAR_POSITIONAL:
-            count += parameter.name not in row.keywords
+            count += parameter.name not in keywords
     count = max(count or len(row.inputs), len(row.inputs) - row.optional)
     return Posed(name, replace(row, inputs=row.inputs[:count]))
 
@@ -89,6 +108,18 @@ def _module_twin(module: nn.Module, count: int) -> Any:
     return twin
 
 
+def _tolerating_edits(like: Any) -> Any:
+    def twin(*tensors: Tensor, **options: Any) -> Any:
+        try:
+            return like(*tensors, **options)
+        except RuntimeError as error:
+            if "in-place" not in str(error):
+                raise
+            return like(*(tensor.clone() for tensor in tensors), **options)
+
+    return twin
+
+
 def _custom(call: Call) -> Posed:
     like, signature = call.like, call.details.get("shapes")
     require(callable(like), f"like= takes a name, a torch function or a module, not {like!r}")
@@ -106,9 +137,9 @@ def _custom(call: Call) -> Posed:
     if "upstream" not in own:
         inputs = [replace(item, name=name) for item, name in zip(inputs, own)] + inputs[len(own) :]
     if not isinstance(like, nn.Module):
-        return Posed("", Row(like, tuple(inputs)), outputs)
+        return Posed("", Row(_tolerating_edits(like), tuple(inputs)), outputs)
     weights = {name: from_torch([p])[0] for name, p in like.named_parameters()}
-    twin = _module_twin(like, len(inputs))
+    twin = _tolerating_edits(_module_twin(like, len(inputs)))
     inputs = [replace(i, name=f"input {i.name}") if i.name in weights else i for i in inputs]
     inputs += [Input(k, tuple(map(str, v.shape)), parameter=True) for k, v in weights.items()]
     row = Row(twin, tuple(inputs), conventions=(*DENSE_LAYOUTS, CHANNELS_LAST), long=(33,))
@@ -119,9 +150,12 @@ def given_sizes(inputs: tuple[Input, ...], given: Any) -> dict[str, tuple[int, .
     axes, sizes = free_axes(inputs), {}
     for name, values in given.items():
         require_known(name, axes, "axis")
-        sizes[name] = tuple(map(int, values if isinstance(values, Iterable) else [values]))
+        values = [*islice(values, MAX_ELEMENTS + 1)] if isinstance(values, Iterable) else [values]
+        whole = all(hasattr(value, "__index__") for value in values)
+        require(whole, f"sizes: {name} takes whole numbers")
+        sizes[name] = tuple(map(int, values))
         require(sizes[name] and min(sizes[name]) > 0, f"sizes: {name} must be 1 or more")
-    largest = {name: max(sizes.get(name, [1])) for name in axes}
+    largest = {name: max(sizes.get(name, [2])) for name in axes}
     for item in inputs:
         count = math.prod(item.shape(largest))
         require(count <= MAX_ELEMENTS, f"{item.name}: {count:,} elements; limit {MAX_ELEMENTS:,}")
@@ -146,7 +180,13 @@ def pose(call: Call) -> Posed:
         require_known(option, [*row.keywords, "threshold"], f"option of {name}:")
     require(any(item.learns for item in row.inputs), "no input takes a gradient")
     keywords = declared(forward, len(row.inputs))
-    varied = tuple(k for k in row.keywords if k in keywords and k not in pinned)
-    passed = varied + tuple(k for k in pinned if k in keywords or takes_any_keyword(forward))
+    spellings = spellings_in(keywords, row.keywords)
+    taken = {*keywords, *spellings}
+    varied = tuple(k for k in row.keywords if k in taken and k not in pinned)
+    passed = varied + tuple(k for k in pinned if k in taken or takes_any_keyword(forward))
     sizes = given_sizes(row.inputs, call.details.get("sizes", {}))
-    return replace(posed, pinned=pinned, varied=varied, passed=passed, sizes=sizes)
+    names = [item.name for item in row.inputs]
+    own = {p.name: new for p, new in zip(parameters_of(forward), names) if p.name not in names}
+    return Posed(
+        name, row, posed.outputs, posed.weights, pinned, varied, passed, sizes, spellings, own
+    )

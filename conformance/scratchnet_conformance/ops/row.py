@@ -24,11 +24,19 @@ class Row:
     bugs: Callable[[Planter], Iterable[Variant]] = lambda plant: ()  # besides those of any op
     optional: int = 0  # trailing inputs that a forward may leave out
     required: Sequence[str] = ()  # options for which torch has no default, or one that guesses
+    unlike_torch: Sequence[str] = ()  # options whose first value is not torch's default
     extras: tuple[Input, ...] = ()  # arrays passed by keyword, if the forward declares them
     settle: Callable[[Sizes, Options], None] = lambda *_: None  # makes sizes and options agree
     complete: Callable[[Example], Example] = lambda example: example  # adds what follows from them
     short: Sequence[int] = (1, 2, 3, 4, 5, 7)  # the sizes of an axis
     long: Sequence[int] = (33, 130, 300)  # sizes that one axis at a time is stretched to
+    ranks: Sequence[int] = (1, 2, -1)  # how many axes more the data may have
+    spatial: bool = False  # they come last, not first
+    pairs: Mapping[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # options by height and width
+    logits: bool = False  # the first input may hold -inf
+    masking: Sequence[str] = ()  # options that leave out whole tiles of two long axes
     unfused: Twin | None = None  # step by step, so that a path through it can be cut
     elementwise: bool = False
     predict: Callable[[Example], Expectations] | None = None  # a planted bug's, in torch's place
@@ -46,4 +54,8 @@ def wrapping(wrap: Callable[..., Any]) -> Callable[[Row, Variants], Row]:
 
 
 def each_input(change: Callable[[Input], Input]) -> Callable[[Row, Variants], Row]:
-    return lambda row, _: replace(row, inputs=tuple(map(change, row.inputs)))
+    def changed(row: Row, variants: Variants) -> Row:
+        inputs, extras = (tuple(map(change, items)) for items in (row.inputs, row.extras))
+        return replace(row, inputs=inputs, extras=extras)
+
+    return changed

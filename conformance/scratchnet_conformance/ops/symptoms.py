@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -41,9 +42,20 @@ def _sums_to_it(attempt: Attempt) -> bool:
     return total.size == value.size and agrees(total.reshape(value.shape), expected)
 
 
+def _summed_to_one(attempt: Attempt) -> bool:
+    yours, expected = attempt.pair
+    slack = np.abs(expected.value).sum() * expected.value.size * attempt.precision.eps
+    total = (np.full(yours.shape, x) for x in (expected.value.sum(), expected.bound.sum() + slack))
+    return agrees(yours, Expected(*total))
+
+
+ONE_NUMBER = Symptom("wrong-axis", "it is summed over every axis, to one number", _summed_to_one)
+
+
 def of_shapes(evidence: Evidence) -> Iterator[Symptom]:
     text = "the numbers are right, but an axis of length 1 is dropped or added"
     yield Symptom("shape", text, _squeezed)
+    yield ONE_NUMBER
     if evidence.key and evidence.key.stage == "backward":
         text = f"{evidence.key} is not summed over the axis along which its input was shared"
         yield Symptom("shape", text, _sums_to_it)
@@ -52,7 +64,7 @@ def of_shapes(evidence: Evidence) -> Iterator[Symptom]:
 def _at_kinks_only(op: TorchOp, tied: bool, attempt: Attempt) -> bool:
     (yours, strict), span = attempt.pair, op.at_kinks(attempt.example)[attempt.failing[0].wrong[0]]
     kinked = span.bound > 1e3 * strict.bound
-    return (span.ties is not None or not tied) and bool(kinked[shares(yours, strict) > 1].all())
+    return (not tied or op.tied(attempt.example)) and bool(kinked[shares(yours, strict) > 1].all())
 
 
 def of_kinks(op: TorchOp) -> Iterator[Symptom]:
@@ -67,6 +79,44 @@ def _one_share_of_several(attempt: Attempt) -> bool:
     wrong = shares(yours, expected) > 1
     summed = ~np.isin(expected.value[wrong], np.append(g, 0))
     return bool(np.isin(yours[wrong], g).all() and summed.all())
+
+
+def _at_repeated_ids_only(attempt: Attempt) -> bool:
+    """Some row of a table is used more than once, and only such rows are wrong."""
+    rows = np.unique(np.nonzero(shares(*attempt.pair) > 1)[0])
+    for ids in (x for x in attempt.example.inputs.values() if x.dtype.kind == "i"):
+        values, counts = np.unique(ids, return_counts=True)
+        if np.isin(rows, values[counts > 1]).all():
+            return True
+    return False
+
+
+def of_repeats(evidence: Evidence) -> Iterator[Symptom]:
+    def some_are_right(attempt: Attempt) -> bool:
+        yours, expected = attempt.pair
+        return bool(((shares(yours, expected) <= 1) & (expected.value != 0)).any())
+
+    if any(map(some_are_right, evidence.wrong)):
+        text = "only ids that come up twice are wrong: their shares must add up, as with np.add.at"
+        yield Symptom("repeated-indices", text, _at_repeated_ids_only)
+
+
+def of_masks(evidence: Evidence) -> Iterator[Symptom]:
+    def cured(change: Any, attempt: Attempt) -> bool:
+        def mapped(named: dict[str, Any]) -> dict[str, Any]:
+            return {
+                k: change(v) if getattr(v, "dtype", "") == "bool" else v for k, v in named.items()
+            }
+
+        example = attempt.example
+        return evidence.cured(
+            replace(example, inputs=mapped(example.inputs), options=mapped(example.options))
+        )
+
+    text = "a row that is wholly masked is mishandled (accept 'no_empty_rows' rules them out)"
+    yield Symptom("mask", text, partial(cured, lambda mask: mask | ~mask.any(-1, keepdims=True)))
+    text = "the mask is mishandled: the same numbers pass when it leaves nothing out"
+    yield Symptom("mask", text, partial(cured, np.ones_like))
 
 
 def _passed_or_blocked(attempt: Attempt) -> bool:

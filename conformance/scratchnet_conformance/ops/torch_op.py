@@ -1,8 +1,10 @@
 """Asks torch about one example of an op."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,12 @@ from scratchnet.errors import InputError, require
 
 from ..core.arrays import to_torch
 from ..core.example import Example
-from ..core.expected import Expectations, Key, Results
-from ..core.precision import FLOAT64, Precision
-from ..oracle.bound import Bound, NoRule
+from ..core.expected import Expectations, Key, Results, agrees
+from ..core.precision import Precision
+from ..oracle.bound import Bound, Meter, NoRule
 from ..oracle.device import torch_side
 from ..oracle.reading import read_expected, read_results
+from ..oracle.subgradients import impossible
 from .candidate import output_keys
 
 Twin = Callable[..., Any]
@@ -96,20 +99,48 @@ class TorchOp:
 
     def expected(self, example: Example) -> Expectations:
         """With torch's own choice at each kink."""
-        with self._asking(example, bounded=True):
-            return read_expected(bound := Bound(self.precision), self._run(example, bound)[0])
+        return self._under(example, Bound(self.precision))
 
-    def at_kinks(self, example: Example) -> Expectations:
+    def _under(self, example: Example, bound: Bound) -> Expectations:
+        with self._asking(example, bounded=True):
+            return read_expected(bound, self._run(example, bound)[0])
+
+    def at_kinks(self, example: Example, yours: Results | None = None) -> Expectations:
+        """Spans of the valid subgradients, but for those of `yours` that cannot be one."""
         with self._asking(example, bounded=True):
             found, inputs = self._run(example, bound := Bound(self.precision, lenient=True))
             spans = read_expected(bound, found)
         # Where torch's own float32 overflows, the function as written has no answer.
-        for key, own in self.plain(example).items() if self.precision != FLOAT64 else ():
+        for key, own in self.plain(example).items() if self.precision.name != "float64" else ():
             value = np.where(np.isfinite(own), spans[key].value, np.nan)
             spans[key] = replace(spans[key], value=value)
         places = {inputs[name].untyped_storage().data_ptr(): name for name in example.learns}
         tied = [places.get(x.untyped_storage().data_ptr(), "") for x in bound.maxima]
-        for name in tied if all(tied) and not any(bound.kinks) else ():
+        direct = bool(tied) and all(tied) and not any(bound.kinks)
+        for name in tied if direct else ():
             ties = np.unique(example.inputs[name], return_inverse=True)[1].ravel()
             spans[Key("backward", name)] = replace(spans[Key("backward", name)], ties=ties)
+        grads = {key: array for key, array in (yours or {}).items() if key.stage == "backward"}
+        if grads and any(bound.ties) and all(agrees(grads[key], spans[key]) for key in grads):
+            for key in impossible(grads, self.precision, partial(self._under, example)):
+                del spans[key]
         return spans
+
+    def tied(self, example: Example) -> bool:
+        self._under(example, bound := Bound(self.precision, lenient=True))
+        return any(bound.ties)
+
+    def cost(self, example: Example) -> float:
+        """Of `expected`, roughly in seconds."""
+        with self._asking(example):
+            self._forward(example, "float64", meter := Meter())
+        return (
+            1e-4 * meter.operators + 1e-7 * (meter.elements + example.size) + 1e-9 * meter.products
+        )
+
+    def takes_logits(self, example: Example) -> bool:
+        with self._asking(example):
+            nodes = [y.grad_fn for y in self._forward(example, "float64", nullcontext())[2]]
+        for node in filter(None, nodes):
+            nodes += [child for child, _ in node.next_functions if child not in nodes]
+        return any(re.match("(Log)?Softmax|Logsumexp", node.name()) for node in nodes if node)

@@ -8,9 +8,10 @@ import numpy as np
 from scratchnet.ops import Array
 
 from ..core.call import Call
-from ..core.candidate import Breakage, Step, invoke, promoted, snapshot, unexpected
+from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
 from ..core.example import Example
 from ..core.expected import Key
+from ..core.keywords import declared
 from ..core.variant import Variants
 
 
@@ -27,11 +28,22 @@ def made(call: Call, example: Example) -> tuple[Any, list[Array]]:
     return step, held
 
 
+def rate_keyword(step: Any) -> str:
+    return next((word for word in declared(step, 1) if word in ("lr", "learning_rate")), "")
+
+
 def run(call: Call, variants: Variants, example: Example) -> Iterator[Step]:
     (step, held), before = made(call, example), example.inputs
+    lent: list[Any] = []
+    keyword = rate_keyword(step) or "lr"
     for index, grads in enumerate(example.batches):
-        rate = {"lr": example.rates[index]} if example.rates else {}
-        returned = invoke("step", "update", step, [g.copy() for g in grads], **rate)
+        rate = {keyword: example.rates[index]} if example.rates else {}
+        given = [g if g is None else g.copy() for g in grads]
+        # Earlier ones too, since state may be an alias of a gradient.
+        lent = [*lent[: len(grads)], *lent[-len(grads) :], *zip(given, grads)]
+        returned = invoke("step", "update", step, list(given), **rate)
+        if any(g is not None and g.tobytes() != ours.tobytes() for g, ours in lent):
+            raise Breakage("mutation", "your step edits a gradient that it was given", "update")
         returned = held if returned is None else returned
         if not isinstance(returned, (list, tuple)) or len(returned) != len(before):
             expected = f"None or {len(before)} arrays"
@@ -42,5 +54,5 @@ def run(call: Call, variants: Variants, example: Example) -> Iterator[Step]:
                 text = f"a parameter of shape {old.shape} came back with shape {new.shape}"
                 raise Breakage("contract", text, "update")
         moves = {Key("update", k): np.subtract(after[k], before[k], dtype=float) for k in after}
-        yield Step(index + 1, moves, before, after, promoted=promoted(after.values(), call.dtype))
+        yield Step(index + 1, moves, before, after, needs=promotion(after.values(), call.dtype))
         before = after

@@ -1,22 +1,26 @@
 """The check of one optimiser."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter
-from typing import Any
+from itertools import chain
+from typing import Any, Self
 
 from scratchnet.errors import InputError, require_known
 
 from ..core.arrays import to_torch
-from ..core.call import Call, declared, takes_any_keyword
+from ..core.call import Call
 from ..core.candidate import Breakage, Step
 from ..core.example import Choices, Example
 from ..core.expected import Expectations, Key
+from ..core.keywords import declared, spellings_in, takes_any_keyword, untried
 from ..core.report import Cause, Report
 from ..core.variant import Variant, options_of
 from ..engine.attempt import Attempt, Reference
+from ..engine.check import Plan
 from ..engine.survey import Survey, completed
 from ..explain import factors
 from ..explain.diagnosis import Evidence, Explanation, Symptom
@@ -48,6 +52,7 @@ class OptimizerCheck(LiveCheck):
     defaults: Hyper
     varied: list[str]
     passed: list[str]
+    spellings: dict[str, list[str]]
 
     @classmethod
     def of(cls, call: Call, device: Any) -> "OptimizerCheck":
@@ -56,11 +61,39 @@ class OptimizerCheck(LiveCheck):
         keywords, takes_all = declared(make, 1), takes_any_keyword(make)
         for name in pinned:
             require_known(name, defaults, f"hyperparameter of {like.__name__}:")
-        for name in (name for name, default in keywords.items() if default is Parameter.empty):
-            require_known(name, defaults, f"parameter of make, for {like.__name__}:")
-        offered = {*keywords, *["lr"] * takes_all} & defaults.keys() - pinned.keys()
-        varied = [name for name in examples.DRAWN if name in offered]
-        passed = varied + [name for name in pinned if name in keywords or takes_all]
+        spellings = spellings_in(keywords, defaults)
+        for name in (k for k, default in keywords.items() if default is Parameter.empty):
+            require_known(
+                name,
+                [*defaults, *chain(*spellings.values())],
+                f"parameter of make, for {like.__name__}:",
+            )
+        taken = {*keywords, *spellings}
+        check = cls._taking(call, device, like, {*taken, *["lr"] * takes_all}, spellings)
+        if not takes_all or check.given:
+            return (
+                check
+                if not takes_all
+                else cls._taking(call, device, like, {*check.passed, *check.given}, spellings)
+            )
+        # Of the others, those that it does anything with.
+        every = cls._taking(call, device, like, {*defaults}, spellings)
+        busy = completed(every, every.corners[:1])[0]
+        for name in (name for name in every.varied if name not in check.varied):
+            example = every.example(
+                {**busy, name: examples.DRAWN[name][0], "kind": "fading gradients"}
+            )
+            passed = [*dict.fromkeys([*check.passed, name])]
+            if every.reacts(replace(example, passed=passed, rates=()), name):
+                check = cls._taking(call, device, like, {*passed}, spellings)
+        return check
+
+    @classmethod
+    def _taking(cls, call: Call, device: Any, like: Any, taken: set[str], spellings: Any) -> Self:
+        defaults, pinned = examples.defaults_of(like), call.details["hyper"]
+        varied = [k for k in examples.DRAWN if k in taken and k in defaults and k not in pinned]
+        takes_all = takes_any_keyword(call.functions["make"])
+        passed = varied + [name for name in pinned if name in taken or takes_all]
         corners, space = examples.corners(varied), examples.hyper_space(defaults, varied)
         long = {"steps": call.profile.long_run, "shapes": examples.SHAPES[-1], "start": 1e-3}
         corners.append({**corners[0], **long, "lr": defaults["lr"]})
@@ -68,10 +101,21 @@ class OptimizerCheck(LiveCheck):
         switches = (v for v in variants.switches_of(family_of(like), {}) if not v.cause)
         catalogue = *switches, *(v for v in variants.CONSTANTS if v.name in names)
         search = corners, {**examples.RUN_SPACE, **space}, call.profile.optimizer_runs
-        return cls(call, candidate.run, *search, device, catalogue, like, defaults, varied, passed)
+        return cls(
+            call,
+            candidate.run,
+            *search,
+            device,
+            catalogue,
+            like,
+            defaults,
+            varied,
+            passed,
+            spellings,
+        )
 
     def example(self, choices: Choices) -> Example:
-        hyper, given = options_of(self.variants), self.given or {}
+        hyper, given = options_of(self.variants), dict(self.given or {})
         for key in given:
             require_known(key, ["params", "grads", "rates", *self.varied], "part of the example")
         if betas := self.defaults.get("betas"):
@@ -79,13 +123,29 @@ class OptimizerCheck(LiveCheck):
         hyper |= {name: given.get(name, choices[name]) for name in self.varied}
         hyper = examples.settled(hyper | self.call.details["hyper"], self.varied)
         params, grads = examples.arrays_of(given or examples.drawn_run(choices), self.call.dtype)
-        example = Example(candidate.named(params), hyper, grads, choices, self.passed)
+        example = Example(
+            candidate.named(params), hyper, grads, choices, self.passed, spellings=self.spellings
+        )
         rates, lr = given.get("rates") or (), (self.defaults | hyper)["lr"]
         with suppress(Breakage):  # the attempt reports it
-            if not given and "lr" in declared(candidate.made(self.call, example)[0], 1):
+            if not given and candidate.rate_keyword(candidate.made(self.call, example)[0]):
                 turns = (t % 4 * choices["changing rate"] for t in range(len(grads)))
                 rates = [lr * (1, 0.5, 2, 0.25)[turn] for turn in turns]
         return replace(example, rates=rates)
+
+    def plan(self) -> Plan:
+        busy, forms = self.corners[0], [*examples.MISSING]
+        gate = self.tried(*completed(self, [{**busy, "form": forms[0]}]))
+        covered = [f"runs of up to {self.call.profile.long_run:,} steps"]
+        if gate.breakage or math.isinf(gate.distance):
+            return Plan((), self.space, covered.copy, ["gradients of None"])
+        corners, space = [{**busy, "form": form} for form in forms], {"form": [""] * 9 + forms}
+        return Plan(corners, {**self.space, **space}, lambda: [*covered, "gradients of None"])
+
+    def options(self) -> tuple[list[str], list[str]]:
+        return self.varied, [
+            k for k in examples.DRAWN if k in self.defaults and k not in self.varied
+        ]
 
     def reference(self, example: Example) -> Reference:
         bound, hyper = Bound(self.call.precision), example.options
@@ -147,10 +207,16 @@ class OptimizerCheck(LiveCheck):
 
     def notes(self, passed: bool) -> Iterator[str]:
         keywords = declared(self.call.functions["make"], 1)
-        if unvaried := [name for name in keywords if name not in self.defaults]:
+        if unvaried := untried(keywords, self.passed, self.spellings):
             yield f"not varied, as torch has no such name: {', '.join(unvaried)}."
         for name in self.varied if passed else ():
-            yours, torchs = keywords.get(name, Parameter.empty), self.defaults[name]
+            yours, torchs = (
+                keywords.get(
+                    self.spellings.get(name, [name])[0] if name != "betas" else name,
+                    Parameter.empty,
+                ),
+                self.defaults[name],
+            )
             if yours not in (Parameter.empty, torchs):
                 yield f"your default {name} is {yours}, and torch's is {torchs}."
 

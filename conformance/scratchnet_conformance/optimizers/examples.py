@@ -1,7 +1,8 @@
 """What Hypothesis chooses for an optimiser, the explicit examples, and the runs that follow."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import torch
 from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
 
-from ..core.call import declared
 from ..core.example import Choices
+from ..core.keywords import declared
 from ..engine.check import Space
 
 Hyper = dict[str, Any]
@@ -81,7 +82,14 @@ def hyper_space(defaults: Hyper, varied: Iterable[str]) -> Space:
     return {name: (defaults[name], *DRAWN[name]) for name in varied}
 
 
+# Whether a gradient is None, by its step and by its tensor's place from the end.
+MISSING: dict[str, Callable[[int, int], bool]] = {
+    "a gradient of None": lambda step, place: (step, place) == (1, -1),
+    "a gradient that is None at first": lambda step, place: step < 2 and place == -2,
+    "gradients that are None in turn": lambda step, place: (step + place) % 3 == 0,
+}
 RUN_SPACE: Space = {
+    "form": [""],
     "steps": (1, 2, 3, 5, 8, 8, 12),
     "shapes": SHAPES,
     "kind": KINDS,
@@ -99,7 +107,7 @@ def corners(varied: Sequence[str]) -> list[Choices]:
     chosen = [busy | {"kind": kind} for kind in KINDS] + [{"kind": kind} for kind in KINDS[:2]]
     chosen += [c | {"kind": "fading gradients" if "amsgrad" in c else "ordinary"} for c in alone]
     run = {"steps": 5, "shapes": SHAPES[4], "changing rate": True, "start": 1.0}
-    return [run | corner for corner in chosen]
+    return [run | corner for corner in (*chosen, busy | {"shapes": SHAPES[2]})]
 
 
 def settled(hyper: Hyper, varied: Sequence[str]) -> Hyper:
@@ -116,16 +124,24 @@ def drawn_run(choices: Choices) -> dict[str, Any]:
     rng, shapes = np.random.default_rng(choices["seed"]), choices["shapes"]
     params = [rng.standard_normal(shape).round(1) * choices["start"] + 0.0 for shape in shapes]
     steps = range(choices["steps"])
-    grads = [[_gradients(rng, shape, choices["kind"], t) for shape in shapes] for t in steps]
+    grads: Any = [[_gradients(rng, shape, choices["kind"], t) for shape in shapes] for t in steps]
+    for step, place in product(steps, range(len(shapes)) if choices["form"] else ()):
+        grads[step][place] = (
+            None if MISSING[choices["form"]](step, place - len(shapes)) else grads[step][place]
+        )
     return {"params": params, "grads": grads}
 
 
-def arrays_of(run: Any, dtype: str) -> tuple[list[Array], list[list[Array]]]:
+def arrays_of(run: Any, dtype: str) -> tuple[list[Array], list[list[Any]]]:
     try:
         params = [np.array(p, dtype) for p in run["params"]]
-        grads = [[np.array(g, dtype) for g in step] for step in run["grads"]]
+        grads = [[g if g is None else np.array(g, dtype) for g in step] for step in run["grads"]]
     except (KeyError, TypeError, ValueError):
         raise InputError("example= needs params, and grads for each step, as arrays") from None
-    shapes = [[array.shape for array in arrays] for arrays in (params, *grads)]
-    require(all(s == shapes[0] for s in shapes), f"example= needs grads of shapes {shapes[0]}")
+    shapes = [p.shape for p in params]
+    for step in grads:
+        fit = len(step) == len(params) and all(
+            g is None or g.shape == s for g, s in zip(step, shapes)
+        )
+        require(fit, f"example= needs, for each step, grads of shapes {shapes}")
     return params, grads

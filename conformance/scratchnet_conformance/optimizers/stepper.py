@@ -1,6 +1,6 @@
 """Steps a torch optimiser, under the bound if there is one, and under any variant."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ..core.variant import Variants, options_of
 from ..oracle.bound import Bound
 from . import formulas
-from .variants import MOVING_AVERAGE, SHARED_STATE, switches_of
+from .variants import MOVING_AVERAGE, ONE_COUNT, SHARED_STATE, switches_of
 
 
 def family_of(optimizer: Optimizer | type[Optimizer]) -> str:
@@ -26,7 +26,7 @@ class Stepper:
         switches = set(switches_of(self.family, {})) if variants else set()
         self.on = tuple(variant for variant in variants if variant in switches)
         self.states: dict[Any, dict[str, Any]] = defaultdict(dict)
-        self.steps = 0
+        self.steps, self.counts = 0, Counter[int]()
         for group in optimizer.param_groups:
             # One tensor at a time and unfused, so that the bound sees every step.
             group.update({key: False for key in ("foreach", "fused") if key in group})
@@ -45,13 +45,14 @@ class Stepper:
         return float(total)
 
     def _by_formula(self) -> None:
-        pairs = [
-            (p, g) for g in self.optimizer.param_groups for p in g["params"] if p.grad is not None
-        ]
+        pairs = [(p, group) for group in self.optimizer.param_groups for p in group["params"]]
         for place, (p, group) in enumerate(pairs):
-            state = self.states[p.shape if SHARED_STATE in self.on else place]
-            u = formulas.Update(p, p.grad, state, group, self.steps, place, len(pairs), self.on)
-            p.copy_(formulas.updated(self.family, u))
+            if p.grad is not None:
+                self.counts[place] += 1
+                state = self.states[p.shape if SHARED_STATE in self.on else place]
+                step = self.steps if ONE_COUNT in self.on else self.counts[place]
+                u = formulas.Update(p, p.grad, state, group, step, place, len(pairs), self.on)
+                p.copy_(formulas.updated(self.family, u))
 
     @torch.no_grad()
     def step(self) -> None:

@@ -67,6 +67,7 @@ NO_SHARE = _bug("missing-term", "an average lacks its 1 - β", *ADAMS, "RMSprop"
 NO_ROOT = _bug("wrong-function", "the square root is missing", *ROOTED)
 BETAS_SWAPPED = _bug("misused-option", "beta1 and beta2 are swapped", *ADAMS)
 STEP_PER_TENSOR = _bug("step-count", "the step count goes up once per tensor", *ADAMS)
+ONE_COUNT = _bug("step-count", "one step count serves all tensors, even those that were skipped")
 STEP_STUCK = _bug("step-count", "the step count does not go up with each step", *ADAMS)
 STEP_AHEAD = _bug("step-count", "the step count is one ahead", *ADAMS, "Adagrad")
 MEAN_UNCORRECTED = _bug("missing-term", "the mean's bias correction is missing", *ADAMS)

@@ -7,7 +7,6 @@ import torch
 
 from ..core.arrays import from_torch
 from ..core.expected import Expectations, Expected, Key, Results, compare
-from ..core.precision import FLOAT64
 from .bound import Bound
 
 Tensors = Mapping[Key, torch.Tensor]
@@ -21,7 +20,7 @@ def read_expected(bound: Bound, tensors: Tensors) -> Expectations:
     arrays = from_torch([*tensors.values(), *map(bound.error, tensors.values())])
     expected, largest = {}, bound.precision.largest
     for key, value, error in zip(tensors, arrays, arrays[len(tensors) :]):
-        if bound.precision != FLOAT64 and not np.abs(value).max(initial=0) < largest:
+        if bound.precision.name != "float64" and not np.abs(value).max(initial=0) < largest:
             value = np.where(np.abs(value) < largest, value, np.nan)
         error = np.asarray(np.maximum(error, bound.tiny))
         expected[key] = Expected(value, np.fmin(error, np.inf, out=error))

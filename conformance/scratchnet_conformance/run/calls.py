@@ -48,6 +48,11 @@ def make_call(name: str, roles: Iterable[str], /, like: Any, **arguments: Any) -
     require(hasattr(seed, "__index__") and seed >= 0, f"seed must be a whole number, not {seed!r}")
     device, accept = str(given.pop("device", defaults.device)), _accept(given.pop("accept", None))
     precision, chosen = PRECISIONS[dtype], PROFILES[profile]
+    if (digits := accept.get("digits")) is not None:
+        require(
+            digits >= 3, f"digits={digits:g}: under 3 digits, rounding cannot be told from a fault"
+        )
+        precision = precision.to_digits(digits)
     return Call(name, functions, like, given, precision, device, accept, int(seed), chosen)
 
 

@@ -12,7 +12,7 @@ from ..baseline.replay import record_of, replay, still_holds
 from ..baseline.store import Baseline
 from ..core.call import Call
 from ..core.report import Cause, Report
-from ..core.variant import PROMOTION, compatible
+from ..core.variant import OF_ANY_CHECK, compatible
 from ..engine.internals import apart_from_the_callers_test
 from ..explain.examination import examine
 from ..explain.live import LiveCheck
@@ -30,7 +30,12 @@ KINDS: dict[str, Any] = {
 }
 CONVENTIONS = {
     convention.name: convention
-    for convention in (*ops.CONVENTIONS, *optimizers.CONVENTIONS, *training.CONVENTIONS, PROMOTION)
+    for convention in (
+        *ops.CONVENTIONS,
+        *optimizers.CONVENTIONS,
+        *training.CONVENTIONS,
+        *OF_ANY_CHECK,
+    )
 }
 
 

@@ -151,6 +151,8 @@ class Collector:
         for number, check in enumerate(checks, 1):
             for key in ("subject", "dtype", "verdict", "examples", "used", "resolution", "seed"):
                 item.user_properties.append((f"scratchnet.{number}.{key}", check[key]))
+            for key in ("covered", "limits", "notes"):
+                item.user_properties += [(f"scratchnet.{number}.{key}", t) for t in check[key]]
         stage, baseline = _marked(item, "stage"), self.settings.baseline
         refused = report.failed and call.excinfo and call.excinfo.typename in REFUSALS
         if checks or refused or (stage and (report.when == "call" or not report.passed)):

@@ -84,6 +84,18 @@ def _group(test: Facts) -> str:
     return str(test["milestone"] or test["stage"] or subject)
 
 
+def _notes(tests: list[Facts]) -> list[str]:
+    """What the checks that passed had to say, each thing once. A failure shows its own."""
+    said: dict[str, dict[str, None]] = {}
+    for check in (
+        check for test in tests for check in test["checks"] if check["verdict"] == "pass"
+    ):
+        limits = [f"not for {', '.join(check['limits'])}."] * bool(check["limits"])
+        for note in check["notes"] + limits:
+            said.setdefault(note, {})[check["subject"]] = None
+    return [f"{', '.join(subjects)}: {note}" for note, subjects in said.items()]
+
+
 def summarise(tests: list[Facts], settings: Settings, finished: bool) -> Facts:
     tests = sorted(tests, key=lambda test: test["id"])
     checks = [check for test in tests for check in test["checks"]]
@@ -106,6 +118,7 @@ def summarise(tests: list[Facts], settings: Settings, finished: bool) -> Facts:
         "set_aside": len(checks) - sum(len(_counted(test)) for test in tests),
         "rows": [_row(name, groups[name]) for name in dict.fromkeys(order)],
         "tests": tests,
+        "notes": _notes(tests),
         "torch_side_off": any(check["torch_side_off"] for check in checks),
         "versions": versions(),
         "device": ", ".join(dict.fromkeys(check["device"] for check in checks)) or settings.device,

@@ -8,7 +8,7 @@ import numpy as np
 from scratchnet.ops import Array
 
 from ..core.call import Call
-from ..core.candidate import Breakage, Step, invoke, promoted, snapshot, unexpected
+from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
 from ..core.example import Example
 from ..core.expected import Key, Stage
 from ..core.layout import Layout
@@ -25,8 +25,8 @@ def step_of(
     results = {LOSS: loss.reshape(()) if loss.size == 1 else loss}
     results |= {Key("backward", name): gradient for name, gradient in grads.items()}
     results |= {Key("update", k): np.subtract(after[k], before[k], dtype=float) for k in after}
-    widened = promoted([*after.values(), *grads.values()], dtype)
-    return Step(number, results, before, after, promoted=widened)
+    needs = promotion([*after.values(), *grads.values()], dtype)
+    return Step(number, results, before, after, needs=needs)
 
 
 class Loop:
@@ -41,7 +41,8 @@ class Loop:
     def _arrays(self, given: Any, what: str, needed: Sequence[str], stage: Stage) -> Arrays:
         if not isinstance(given, Mapping):
             raise unexpected(f"your train yielded {what} as", given, f"a dict with {needed}", stage)
-        if not given.keys() >= set(needed):
+        aliases = self.example.aliases
+        if not {aliases.get(name, name) for name in given} >= set(needed):
             text = f"your train yielded {what} with keys {list(given)}; expected {needed}"
             raise Breakage("contract", text, stage)
         arrays = {}
@@ -54,16 +55,27 @@ class Loop:
                     raise Breakage("contract", text, stage)
         return arrays
 
+    def _untied(self, arrays: Arrays, before: Arrays | None) -> Arrays:
+        """A tied tensor may come under any of its names: where it moved, or in shares."""
+        for alias, name in self.example.aliases.items():
+            if (other := arrays.pop(alias, None)) is not None:
+                own = arrays.setdefault(name, other)
+                if before is None and not np.array_equal(own, other):
+                    arrays[name] = own + other
+                elif before and np.array_equal(own, self.example.inputs[name]):
+                    arrays[name] = other
+        return arrays
+
     def _step(self, number: int, before: Arrays, yielded: Any) -> Step:
         if not isinstance(yielded, (tuple, list)) or len(yielded) not in (2, 3):
             raise unexpected("your train yielded", yielded, YIELDS, "forward")
         params, given = yielded[1], yielded[2] if yielded[2:] else {}
         loss = snapshot(yielded[0], "the loss", "forward", self.call.dtype)
-        grads = self._arrays(given, "grads", [], "backward")
-        if unknown := set(given) - set(before):
+        grads = self._untied(self._arrays(given, "grads", [], "backward"), None)
+        if unknown := set(given) - set(self.example.inputs):
             text = f"your train yielded grads for {list(unknown)}; expected {self.example.learns}"
             raise Breakage("contract", text, "backward")
-        after = self._arrays(params, "params", self.example.learns, "update")
+        after = self._untied(self._arrays(params, "params", self.example.learns, "update"), before)
         return step_of(number, loss, before, after, grads, self.call.dtype)
 
     def steps(self) -> Iterator[Step]:
@@ -73,7 +85,7 @@ class Loop:
         loop = invoke("train", "forward", train, params, list(batches), **example.keywords)
         if not isinstance(loop, Iterator):
             raise unexpected("your train returned", loop, f"a generator of {YIELDS}", "forward")
-        before = example.inputs
+        before = {k: v for k, v in example.inputs.items() if k not in example.aliases}
         for index, batch in enumerate(example.batches):
             if (yielded := invoke("train", "forward", next, loop, done)) is done:
                 text = f"your train ended after {index} steps; expected {len(batches)}, one a batch"

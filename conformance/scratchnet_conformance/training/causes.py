@@ -10,11 +10,13 @@ from torch import nn
 
 from ..core.candidate import Step
 from ..core.example import Example
+from ..core.expected import Expected, agrees, distance
 from ..core.report import Cause
 from ..engine.attempt import EVIDENCE_STEPS, Attempt
 from ..explain import factors
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom
 from ..optimizers.variants import bugs_of
+from . import variants
 from .candidate import LOSS
 from .examples import Batches
 from .variants import CROSSING, backward_bugs
@@ -22,6 +24,15 @@ from .variants import CROSSING, backward_bugs
 
 def _one_label(batches: Batches) -> Batches:
     return [(x, np.repeat(y[:1], len(y), axis=0)) for x, y in batches]
+
+
+def _one_input(batches: Batches) -> Batches:
+    return [(np.repeat(x[:1], len(x), axis=0), y) for x, y in batches]
+
+
+def _shaken(batches: Batches) -> Batches:
+    rng = np.random.default_rng(0)
+    return [((x + 0.01 * rng.standard_normal(x.shape)).astype(x.dtype), y) for x, y in batches]
 
 
 def _full_only(batches: Batches) -> Batches:
@@ -38,13 +49,19 @@ def has_gradients(attempt: Attempt) -> bool:
     return any(key.stage == "backward" for c in attempt.failing[:1] for key in c.step.results)
 
 
-def _quantities(example: Example, step: Step) -> factors.Quantities:
+def loss_is_off(attempt: Attempt) -> bool:
+    """By more than rounding is likely to do, though not by more than it could."""
+    return bool(distance(*attempt.failing[0].pair(LOSS)) > attempt.precision.eps**0.7)
+
+
+def quantities(example: Example, step: Step) -> factors.Quantities:
     x, y = example.batches[(step.number or 1) - 1]
     sizes = {
         "the batch size": len(x),
         "the number of outputs": example.classes or y.size / len(y),
         "the number of inputs": x.size / len(x),
         "the number of targets": y.size,
+        "the targets that count / all targets": np.mean(y != -100),
         "this batch's size over a full batch's": len(x) / len(example.batches[0][0]),
     }
     return {("size-factor", text): size for text, size in sizes.items()}
@@ -58,6 +75,24 @@ def _frozen_buffer(evidence: Evidence) -> Cause | None:
     return None
 
 
+def _other_rate(evidence: Evidence) -> Cause | None:
+    """In each step every update is torch's times one factor, which is not the same throughout."""
+    found = []
+    for comparison in evidence.failure.failing:
+        pairs = [comparison.pair(key) for key in comparison.outcomes if key.stage == "update"]
+        ratio = sum(np.vdot(yours, e.value) for yours, e in pairs) / sum(
+            np.vdot(e.value, e.value) for _, e in pairs
+        )
+        if not all(
+            agrees(y, Expected(e.value * ratio, 2 * max(ratio, 1) * e.bound)) for y, e in pairs
+        ):
+            return None
+        found += [f"{ratio:.4g} at step {comparison.step.number}"] * bool(comparison.wrong)
+    text = f"the rate follows another schedule: it is torch's times {', '.join(found[:ENOUGH])}"
+    clipped = "clip" in evidence.check.call.details  # which scales a whole step too
+    return Cause("schedule", text, len(found)) if len(found) >= ENOUGH and not clipped else None
+
+
 def explanations(
     evidence: Evidence, model: nn.Module, family: str, hyper: Any, as_floats: Callable[..., Any]
 ) -> Iterator[Explanation]:
@@ -67,20 +102,31 @@ def explanations(
         followed = again.steps >= ENOUGH or attempt.example is not evidence.failure.example
         return followed and not (again.failing or again.breakage)
 
+    pools = any("MaxPool" in type(module).__name__ for module in model.modules())
     if (key := evidence.key) is None:
         return
     if key == LOSS:
-        yield CROSSING
+        yield from (CROSSING, *variants.accumulation_bugs(True))
     elif key.stage == "backward" or not has_gradients(evidence.failure):
-        yield from backward_bugs(model)
+        yield from (*backward_bugs(model), *variants.accumulation_bugs(False))
+    if key != LOSS and "clip" in evidence.check.call.details:
+        yield from (variants.UNCLIPPED, variants.CLIPPED_SINGLY, variants.CLIPPED_BY_VALUE)
     if key.stage == "update":
+        yield from (variants.EARLY_SCHEDULE, variants.LATE_SCHEDULE)
         yield from bugs_of(family, hyper, int(evidence.failure.progress[0]) - 1)
-    yield from (_frozen_buffer, partial(factors.factor, quantities=_quantities), factors.clipping)
+    yield from (_frozen_buffer, partial(factors.factor, quantities=quantities), factors.clipping)
     text = "integer arrays are truncated: the same numbers pass as floats"
     yield Symptom("integer", text, partial(cured, as_floats))
     if key == LOSS:
         text = "short batches are skipped or mishandled: full ones pass"
         yield Symptom("dropped-batch", text, partial(cured, _full_only))
         text = "inputs meet the wrong labels: with one label per batch all is right"
-        yield Symptom("labels", text, partial(cured, _one_label))
+        yield Symptom("labels", text, lambda a: cured(_one_label, a) and cured(_one_input, a))
+    elif key.stage == "backward" or not has_gradients(evidence.failure):
+        text = (
+            "tied maxima do not share the gradient: with the inputs shaken a little, all is right"
+        )
+        yield Symptom("ties", text, lambda a: pools and cured(_shaken, a))
+    if key.stage == "update" and has_gradients(evidence.failure):
+        yield _other_rate
     yield factors.single_precision

@@ -1,10 +1,11 @@
 """The check of one training loop."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scratchnet.errors import require_known
+from scratchnet.errors import InputError, require_known
 
 from ..core.call import Call
 from ..core.candidate import Breakage, Step
@@ -12,14 +13,15 @@ from ..core.example import Choices, Example
 from ..core.expected import Expectations
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS, ONE_HOT
 from ..core.report import Report
-from ..core.variant import EPS, Variant
+from ..core.variant import EPS, Variant, value_of
 from ..engine.attempt import Attempt, Reference
+from ..engine.check import Plan
 from ..engine.survey import Survey, completed
 from ..explain.diagnosis import Evidence, Explanation
 from ..explain.live import LiveCheck
 from ..explain.snippets import show
 from ..optimizers.stepper import family_of
-from ..optimizers.variants import switches_of
+from ..optimizers.variants import EPS_INSIDE, switches_of
 from ..oracle.device import torch_side
 from . import candidate, causes, variants
 from .candidate import LOSS
@@ -57,14 +59,25 @@ class TrainingCheck(LiveCheck):
     def _follow(self, example: Example, freely: bool) -> tuple[Reference, Lockstep, FreeRun | None]:
         with torch_side(self.device):
             twin, steps = self.source.twin(example.choices), len(example.batches)
-            setting = Setting(twin, example, self.variants, self.device, self.call.precision, steps)
+            setting = Setting(
+                twin,
+                example,
+                self.variants,
+                self.device,
+                self.call.precision,
+                steps,
+                *map(self.call.details.get, ("scheduler", "clip")),
+            )
             lockstep = Lockstep(setting)
             free = FreeRun(setting, example.choices["seed"]) if freely else None
         batches = iter(self.source.for_torch(example.batches))
 
         @torch_side(self.device)
         def expected(step: Step) -> Expectations | None:
-            found = lockstep.expected(step, batch := next(batches))
+            try:
+                found = lockstep.expected(step, batch := next(batches))
+            except (RuntimeError, IndexError, ValueError) as error:
+                raise InputError(f"the torch side failed at step {step.number}: {error}") from error
             if free and found and not (loss := step.results[LOSS]).ndim:
                 free.measure(step.number or 0, float(loss), free.advance(batch), step.after)
             return found
@@ -79,7 +92,9 @@ class TrainingCheck(LiveCheck):
         reference, lockstep, free = self._follow(example, "free run" in example.choices)
         attempt = self.attempt(example, reference)
         attempt.torch_side_off = lockstep.torch_side_off
-        if any(tensor.status == "not checked" for tensor in attempt.tensors.values()):
+        if any(
+            t.status == "not checked" and t.stage == "backward" for t in attempt.tensors.values()
+        ):
             attempt.notes.append(
                 "gradients that were not yielded were judged only through the updates, "
                 "where an optimiser such as Adam hides a wrong scale."
@@ -99,16 +114,16 @@ class TrainingCheck(LiveCheck):
                 ]
         return attempt
 
-    def _torchs(self, failure: Attempt) -> tuple[Any, str, Any]:
+    def _torchs(self, example: Example) -> tuple[Any, str, Any]:
         """The twin, its optimiser's family, and the hyperparameters if all groups share them."""
         with torch_side(self.device):
-            twin = self.source.twin(failure.example.choices)
+            twin = self.source.twin(example.choices)
             groups = (optimizer := twin.optimizer(twin.model.parameters())).param_groups
         return twin, family_of(optimizer), {} if groups[1:] else groups[0]
 
     def conventions(self, failure: Attempt) -> Iterable[Variant]:
         (twin, family, hyper), example, key = (
-            self._torchs(failure),
+            self._torchs(failure.example),
             failure.example,
             failure.culprit,
         )
@@ -138,8 +153,35 @@ class TrainingCheck(LiveCheck):
             yield replace(example, batches=causes.more_short_ones(example.batches))
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
-        twin, family, hyper = self._torchs(evidence.failure)
+        twin, family, hyper = self._torchs(evidence.failure.example)
         return causes.explanations(evidence, twin.model, family, hyper, self.source.for_torch)
+
+    def other_reading(self, conventions: list[Variant], survey: Survey, report: Report) -> None:
+        """Under Adam and its kin, scaling the gradients is the same as scaling eps inversely."""
+        example, gradients = (
+            self.example(*completed(self, self.corners[:1])),
+            [t for t in report.tensors if t.stage == "backward"],
+        )
+        if EPS not in conventions or any(tensor.status == "ok" for tensor in gradients):
+            return
+        eps = value_of(EPS, self.variants)
+        scale = self._torchs(example)[2].get("eps", math.nan) / eps
+        scale **= 0.5 if EPS_INSIDE in self.variants else 1
+        other = f"your gradients are {scale:.4g} times torch's, which this optimiser hides"
+        other += ". Yield the gradients to tell which"
+        sizes = causes.quantities(example, Step(1)).values()
+        if eps != float(f"{eps:.0e}") or any(
+            abs(math.log(size * scale**sign)) < 1e-3 for size in sizes for sign in (1, -1)
+        ):
+            report.verdict, report.headline = "undecided", f"either {report.headline}, or {other}"
+            report.fails_on = ""
+        else:
+            report.notes.append(f"the same numbers would follow if {other}.")
+
+    def plan(self) -> Plan:
+        sizes = ", ".join(map(str, sorted({*self.source.space["batch_size"]})))  # type: ignore[misc]
+        longest = max(corner.get("steps", 0) for corner in self.corners)
+        return Plan((), self.space, lambda: [f"batches of {sizes}; a run of {longest:,} steps"])
 
     def spelt(self, example: Example) -> dict[str, Any]:
         return dict(example.choices)
@@ -151,6 +193,9 @@ class TrainingCheck(LiveCheck):
         report.stage = (report.cause and report.cause.stage) or report.stage
         if attempt.failing:
             report.fails_on = f"The fault is in the {report.stage}."
+            if report.stage != "forward" and not report.cause and causes.loss_is_off(attempt):
+                report.stage = "forward or backward"
+                report.fails_on = "The loss is off too, under a loose bound: it may be the forward."
             if report.stage == "backward or update":
                 report.fails_on += " Yield the gradients too, to tell which."
         if report.step and report.step <= len(example.batches):

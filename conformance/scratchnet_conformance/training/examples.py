@@ -1,6 +1,7 @@
 """Where a training check gets its twin, first weights and batches: a milestone, or the caller."""
 
 import copy
+import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice, product
@@ -18,8 +19,9 @@ from scratchnet_reference import TWINS, Twin
 from scratchnet_reference.custom import custom, stack
 
 from ..core.arrays import cast, to_numpy, to_torch
-from ..core.call import Call, declared
+from ..core.call import Call
 from ..core.example import Choices, Example
+from ..core.keywords import declared
 from ..engine.check import Space
 
 SHORT_RUN = 10
@@ -50,7 +52,7 @@ def twin_of(run: Run) -> Twin:
 
 class FromMilestone:
     def __init__(self, call: Call) -> None:
-        for name in ("loss", "optimizer", "batches"):
+        for name in ("loss", "optimizer", "batches", "scheduler", "clip"):
             require(name not in call.details, f"{name}= goes with a module; use options= here")
         self.call, self.options = call, dict(call.details.get("options", {}))
         self.takes_rate = "lr" in declared(call.functions["train"], 2)
@@ -141,6 +143,16 @@ class FromModule:
         usable = callable(details["loss"]) and not isinstance(details["loss"], type)
         require(usable, "loss= takes a function such as F.mse_loss, or an instance: nn.MSELoss()")
         require("options" not in details, "options= goes with a milestone, not with a module")
+        require(
+            callable(details.get("scheduler", print)),
+            "scheduler= takes a function of the optimiser",
+        )
+        clip = details.get("clip", 1.0)
+        limit = isinstance(clip, numbers.Real) and float(clip) > 0
+        require(
+            limit or callable(clip),
+            "clip= takes a limit on the norm, or a function of the parameters",
+        )
         pairs = list(details["batches"]) if isinstance(details["batches"], Iterable) else []
         paired = all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs)
         require(pairs and paired, "batches= takes a list of (inputs, targets) pairs of arrays")
@@ -150,7 +162,12 @@ class FromModule:
         require(trained, "the module has no parameters to train")
         self._twin = Twin(module, details["loss"], details["optimizer"])
         self.types, classes = self._types_that_torch_takes(batches[0], device)
-        self._example = Example(params, {}, batches, learns=trained, classes=classes)
+        first = {id(p): name for name, p in module.named_parameters()}
+        every = module.named_parameters(remove_duplicate=False)
+        aliases = {name: first[id(p)] for name, p in every if name not in trained}
+        self._example = Example(
+            params, {}, batches, learns=trained, classes=classes, aliases=aliases
+        )
 
     def _types_that_torch_takes(
         self, batch: Sequence[Array], device: torch.device
@@ -164,7 +181,7 @@ class FromModule:
             try:
                 self._twin.loss(output := model(x), y).backward()
                 return types, output.shape[-1] if types[1] == "int64" and y.dim() == 1 else 0
-            except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            except Exception as error:
                 failure = error
         raise InputError(f"the torch side failed on the first batch: {failure}")
 

@@ -62,6 +62,7 @@ class FreeRun:
         groups = side.stepper.optimizer.param_groups
         sensitivity = max(map(side.stepper.sensitivity, groups))
         before = [p.detach().clone() for p in learning]
+        side.clip()
         side.update()
         for p, old in zip(learning, before):
             size = old.sub_(p.data).abs_().mul_(sensitivity).add_(p.data.abs())
@@ -71,6 +72,7 @@ class FreeRun:
         """One step of torch and of its twins. Returns torch's loss."""
         started = time.perf_counter()
         loss = self.torch.backward(batch)
+        self.torch.clip()
         self.torch.update()
         self.seconds += time.perf_counter() - started
         for twin in self.twins:

@@ -17,6 +17,7 @@ from ..oracle.bound import Bound
 from ..oracle.reading import read_expected, read_results, torchs_own_miss
 from .candidate import LOSS
 from .side import Setting, Side
+from .ties import Ties
 from .variants import LOSS_AFTER_UPDATE, NEVER_ZEROED, STALE_WEIGHTS, UNTRANSPOSED
 
 
@@ -32,8 +33,13 @@ class Lockstep:
         self.side = Side(setting, self.bound)
         # In float64, and no step so far came near a kink, a tie or saturation.
         self.smooth = self.precision == FLOAT64
-        self.witness = Side(setting) if setting.device.type == "cuda" and not self.smooth else None
+        self.witness = (
+            Side(setting)
+            if setting.device.type == "cuda" and self.precision.name != "float64"
+            else None
+        )
         self.torch_side_off = ""
+        self.ties, self.aliases = Ties(setting), setting.example.aliases
         self.totals: dict[str, Tensor] = {}
 
     def _backward(self, step: Step, batch: Sequence[Array]) -> Tensor:
@@ -55,11 +61,33 @@ class Lockstep:
     def _found(self, side: Side, loss: Tensor) -> dict[Key, Tensor]:
         return {LOSS: loss} | {Key("backward", name): g for name, g in side.gradients.items()}
 
+    def _as_yielded(self, step: Step, found: dict[Key, Tensor]) -> tuple[dict[Key, Tensor], bool]:
+        """The gradients from before or after clipping, whichever the candidate's are nearer to."""
+        side = self.side
+        side.clip()
+        after = self._found(side, found[LOSS])
+
+        def gap(tensors: dict[Key, Tensor]) -> float:
+            own = read_results(tensors)
+            return sum(
+                float(np.abs(step.results[k] - own[k]).sum()) for k in own if k in step.results
+            )
+
+        if gap(after) < gap(found):
+            return after, True
+        for name in side.gradients:
+            side.trained[name].grad = found[Key("backward", name)]
+        return found if step.before else {LOSS: found[LOSS]}, False  # a recording cannot know
+
     def expected(self, step: Step, batch: Sequence[Array]) -> Expectations | None:
         """A step that holds nothing is a recording's: torch goes on from its own weights."""
         side, bound, ending = self.side, self.bound, value_of(NEVER_ZEROED, self.variants)
         side.load(step.before)
-        real = {name: p for name, p in side.state.items() if p.is_floating_point()}
+        real = {
+            name: p
+            for name, p in side.state.items()
+            if p.is_floating_point() and name not in self.aliases
+        }
         before = {name: p.detach().clone() for name, p in real.items()}
         loss = self._backward(step, batch)
         for name, gradient in side.gradients.items() if ending is not None else ():
@@ -67,16 +95,24 @@ class Lockstep:
                 with bound:
                     self.totals[name] = gradient + self.totals.get(name, 0)
                 side.trained[name].grad = self.totals[name]
-        found = self._found(side, loss)
+        kinked = any(bound.ties) or any(bound.kinks)
+        if step.before and any(bound.ties):
+            self.ties.tighten(side, bound, step, batch)
+        found, clipped = self._found(side, loss), False
+        if side.limit is not None:
+            found, clipped = self._as_yielded(step, found)
         for name, p in side.trained.items():  # so that a wrong gradient is no wrong update too
             if (yours := step.results.get(Key("backward", name))) is not None and p.requires_grad:
                 p.grad = to_torch(yours, side.device)
+        if not clipped:
+            side.clip()
         side.update()
         for name, p in real.items():
-            if name in side.trained or not step.before or name in step.after:
-                move = before[name].neg_().add_(p.detach())
-                found[Key("update", name)] = bound.track(move, bound.error(p).clone())
+            move = before[name].neg_().add_(p.detach())
+            found[Key("update", name)] = bound.track(move, bound.error(p).clone())
         expected = read_expected(bound, found)
+        if kinked and not clipped:
+            expected |= self.ties.refuted(step, batch, expected)
         if self.witness and step.before and not self.torch_side_off:
             self.witness.load(step.before)
             own = read_results(self._found(self.witness, self.witness.backward(batch)))
@@ -85,10 +121,8 @@ class Lockstep:
             side.load(step.after)
             expected |= read_expected(bound, {LOSS: side.backward(batch)})
         gradients = (e for key, e in expected.items() if key.stage == "backward")
-        kinked = bound.maxima or any(bound.kinks)
-        self.smooth = self.smooth and not kinked and all(map(_tight, gradients))
-        bound.kinks.clear()
-        bound.maxima.clear()
+        self.smooth = self.smooth and not (kinked or bound.maxima) and all(map(_tight, gradients))
+        bound.kinks, bound.ties, bound.maxima = [], [], []
         # Past the root of the largest float, a product can overflow in any correct code.
         in_range = abs(expected[LOSS].value).max() < math.sqrt(self.precision.largest)
         return expected if in_range else None

@@ -4,11 +4,15 @@ import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from scratchnet.errors import require
 from scratchnet.ops import Array
 from scratchnet_reference import Twin
 
@@ -19,7 +23,15 @@ from ..core.variant import Variants, options_of, value_of
 from ..optimizers.stepper import Stepper
 from ..optimizers.variants import FIXED_RATE
 from ..oracle.bound import Bound
-from .variants import WRONG_SLOPE, loss_under
+from .variants import (
+    CLIPPED_BY_VALUE,
+    CLIPPED_SINGLY,
+    EARLY_SCHEDULE,
+    LATE_SCHEDULE,
+    UNCLIPPED,
+    WRONG_SLOPE,
+    loss_under,
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,24 @@ class Setting:
     device: torch.device
     precision: Precision
     steps: int  # over which a schedule runs
+    scheduler: Any = None  # the caller's, as check_training takes them
+    clip: Any = None
+
+
+def _optimizer_of(twin: Twin, model: torch.nn.Module) -> Optimizer:
+    """It steps the copy, even if it was built from the caller's module."""
+    optimizer = twin.optimizer(model.parameters())
+    require(isinstance(optimizer, Optimizer), "optimizer= must return an optimiser of torch.optim")
+    ours = {id(p): p for p in model.parameters()}
+    ours |= {id(theirs): p for theirs, p in zip(twin.model.parameters(), model.parameters())}
+    if any(ours.get(id(p)) is not p for group in optimizer.param_groups for p in group["params"]):
+        state = optimizer.state_dict()
+        for group in optimizer.param_groups:
+            known = all(id(p) in ours for p in group["params"])
+            require(known, "optimizer= steps parameters that are not those of like=")
+            group["params"] = [ours[id(p)] for p in group["params"]]
+        optimizer.load_state_dict(state)
+    return optimizer
 
 
 class Side:
@@ -45,11 +75,14 @@ class Side:
         self.state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         self.trained = {name: self.state[name] for name in setting.example.learns}
         self.load(setting.example.inputs)
-        optimizer = twin.optimizer(self.model.parameters())
+        optimizer = _optimizer_of(twin, self.model)
         for group in optimizer.param_groups:
             group.update(options_of(variants))
-        scheduled = FIXED_RATE not in variants
-        self.scheduler = twin.scheduler(optimizer, setting.steps) if scheduled else None
+        schedule = setting.scheduler or partial(twin.scheduler, steps=setting.steps)
+        self.scheduler = None if FIXED_RATE in variants else schedule(optimizer)
+        self.limit, self.variants, self.loss = setting.clip, variants, torch.zeros(())
+        if self.scheduler and EARLY_SCHEDULE in variants:
+            self.scheduler.step()
         self.stepper = Stepper(optimizer, variants, bound)
         self.tracking: Any = bound or nullcontext()
 
@@ -66,13 +99,42 @@ class Side:
         self.model.zero_grad()
         x, target = self.tensors(batch)
         with self.tracking:
-            return self.twin.backward(x, target)
+            self.loss = self.twin.backward(x, target)
+        return self.loss
 
     @property
     def gradients(self) -> dict[str, Tensor]:
         return {name: p.grad for name, p in self.trained.items() if p.grad is not None}
 
+    @torch.no_grad()
+    def clip(self) -> None:
+        if self.limit is None or UNCLIPPED in self.variants:
+            return
+        learning = [p for p in self.trained.values() if p.grad is not None]
+        with self.tracking:
+            for p in learning:
+                p.grad = p.grad.clone()  # type: ignore[union-attr]  # the unclipped one may be compared
+        if callable(self.limit):
+            with self.tracking:
+                self.limit(learning)
+            return
+        grads = list(self.gradients.values())
+        for group in [[g] for g in grads] if CLIPPED_SINGLY in self.variants else [grads]:
+            with self.tracking:
+                norm = torch.stack([g.square().sum() for g in group]).sum().sqrt()
+                torchs, exact = ((self.limit / (norm + guard)).clamp(max=1) for guard in (1e-6, 0))
+            for g in group:
+                gap = (g * (torchs - exact)).abs()  # torch's guard, which sound code may leave out
+                with self.tracking:
+                    g.clamp_(
+                        -self.limit, self.limit
+                    ) if CLIPPED_BY_VALUE in self.variants else g.mul_(torchs)
+                if self.bound:
+                    self.bound.error(g).add_(gap)
+
     def update(self) -> None:
         self.stepper.step()
-        if self.scheduler:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(self.loss)
+        elif self.scheduler and not (self.stepper.steps == 1 and LATE_SCHEDULE in self.variants):
             self.scheduler.step()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -71,6 +72,33 @@ UNTRANSPOSED = _bug("transpose", "the backward uses a square weight the wrong wa
 # Its value is how the names of those gradients end.
 NEVER_ZEROED = _bug("leftover-state", "the {value} gradients add up from step to step, never reset")
 WRONG_SLOPE = _bug("wrong-function", "wrong slope")  # its value is a Bend
+
+EARLY_SCHEDULE, LATE_SCHEDULE, UNCLIPPED, CLIPPED_SINGLY, CLIPPED_BY_VALUE = (
+    Variant(text, text, cause, stage="update")  # type: ignore[arg-type]
+    for cause, text in (
+        ("schedule", "the schedule is one step ahead"),
+        ("schedule", "the schedule is one step behind"),
+        ("clipping", "the gradients are never clipped"),
+        ("clipping", "each tensor is clipped to the norm on its own, not all together"),
+        ("clipping", "each element is clipped, not the norm"),
+    )
+)
+
+
+def _in_parts(split: Any, shown: bool, twin: Loss, output: Tensor, target: Tensor) -> Tensor:
+    means = torch.stack([twin(*part) for part in zip(split(output), split(target))]).mean()
+    return means if shown else twin(output, target).detach() + (means - means.detach())
+
+
+def accumulation_bugs(in_the_loss: bool) -> Iterator[Variant]:
+    ways = {f"{n} parts": partial(torch.tensor_split, sections=n) for n in (2, 3, 4)}
+    ways |= {
+        f"parts of {n}": partial(torch.split, split_size_or_sections=n) for n in (2, 3, 4, 5, 8, 16)
+    }
+    for how, split in ways.items():
+        text = f"means over {how} of a batch are averaged, though their counts differ"
+        yield Variant(text, text, "accumulation", wrapping(partial(_in_parts, split, in_the_loss)))
+
 
 # Each activation's derivative in terms of the output.
 SLOPES: dict[type, Callable[[Tensor], Tensor]] = {

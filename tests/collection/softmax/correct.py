@@ -89,7 +89,8 @@ def softmax_online():
         top, total = x[0], np.ones_like(x[0])
         for value in x[1:]:
             new = np.maximum(top, value)
-            top, total = new, total * np.exp(top - new) + np.exp(value - new)
+            shift = np.where(np.isneginf(new), 0, new)
+            top, total = new, total * np.exp(top - shift) + np.exp(value - shift)
         y = np.moveaxis(np.exp(x - top) / total, 0, dim)
         return y, (y, dim)
 

@@ -34,15 +34,23 @@ HEAD_AXIS = Variant(
     change=each_input(_with_heads),
     group="rank",
 )
+NO_EMPTY_ROWS = Variant(
+    "no_empty_rows",
+    "a mask must leave each query a key",
+    change=each_input(lambda i: replace(i, kind="covering mask") if i.kind == "mask" else i),
+    sought=False,
+)
 ROWS = {
     "scaled_dot_product_attention": Row(
         F.scaled_dot_product_attention,
         (data("query", "nle", "root"), data("key", "nse", "root"), data("value", "nsv")),
         {"is_causal": (False, True), "scale": (None, 0.3, 2.0)},
-        (SINGLE_SEQUENCE, HEAD_AXIS),
+        (SINGLE_SEQUENCE, HEAD_AXIS, NO_EMPTY_ROWS),
         extras=(given("attn_mask", "ls", "mask"),),
         settle=_settle,
         long=(33, 130),
+        ranks=(1, -1),
+        masking=["is_causal"],
         unfused=lambda q, k, v, **_: unfused_softmax(q @ k.mT / math.sqrt(q.shape[-1])) @ v,
     )
 }

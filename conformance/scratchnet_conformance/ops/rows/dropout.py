@@ -51,7 +51,7 @@ KEEP = Variant("keep_probability", "p is the share that is kept", change=_keepin
 ROWS = {
     "dropout": Row(
         _dropout,
-        (data("x", "nf", "nonzero"),),
+        (data("x", "nf"),),
         {"p": (0.5, 0.1, 0.8, 0.0), "training": (True, False)},
         (AT_TEST_TIME, KEEP, constant("p", (0.01, 0.95))),
         _bugs,

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...core.variant import Variant, Variants
+from ...oracle.bound import as_one_step
 from ..inputs import Input
 from ..planter import with_slope
 from ..row import Row, each_input, wrapping
@@ -41,11 +42,26 @@ HALF = Variant(
 )
 
 
-def _guarded(p: Tensor, guard: Variant | None, differentiated: bool) -> Tensor:
-    if guard is None or guard not in (CLIP, FLOOR):
-        return p + (guard.value if guard else 0.0)
-    clipped = p.clamp(guard.value, 1 - guard.value if guard == CLIP else None)
-    return clipped if differentiated else with_slope(p, clipped, torch.ones_like(p))
+def _guarded_log(p: Tensor, guard: Variant | None, differentiated: bool) -> Tensor:
+    """Taken as one step, since rounding never gets it past the guard."""
+    size, clipping = guard.value if guard else 0.0, guard in (CLIP, FLOOR)
+
+    def guarded(q: Tensor) -> Tensor:
+        return q.clamp(size, 1 - size if guard == CLIP else None) if clipping else q.clamp(0) + size
+
+    slope = as_one_step(lambda q: 1 / guarded(q), p)
+    if clipping and differentiated:
+        p = guarded(p)
+    return with_slope(p, as_one_step(lambda q: guarded(q).log(), p), slope)
+
+
+def _log_of_rest(p: Tensor, guard: Variant | None, differentiated: bool) -> Tensor:
+    if guard is None or guard != CLIP:
+        return _guarded_log(1 - p, guard, differentiated)
+    # Clipping p comes first, and 1 - p is then no more exact than that limit near 1 is.
+    clipped = p.clamp(guard.value, 1 - guard.value)
+    clipped = clipped if differentiated else with_slope(p, clipped, torch.ones_like(p))
+    return _guarded_log(1 - clipped, FLOOR.at(guard.value / 2), False)
 
 
 def _from_probabilities(row: Row, variants: Variants) -> Row:
@@ -59,12 +75,11 @@ def _from_probabilities(row: Row, variants: Variants) -> Row:
 
     def loss(x: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Any:
         p = x if takes_p else x.sigmoid() if binary else x.softmax(-1)
-        q, hot = _guarded(p, guard, differentiated), target
+        log_p, hot = _guarded_log(p, guard, differentiated), target
         if binary:
-            not_q = 1 - q if guard == CLIP else _guarded(1 - p, guard, differentiated)
-            losses = -target * q.log() - (1 - target) * not_q.log()
+            losses = -target * log_p - (1 - target) * _log_of_rest(p, guard, differentiated)
         else:
-            losses = F.nll_loss(q.log(), target, reduction="none")
+            losses = F.nll_loss(log_p, target, reduction="none")
             hot = (target[:, None] == torch.arange(x.shape[-1], device=x.device)).to(x.dtype)
         if FOR_LOGITS in variants or not (takes_p or differentiated):
             losses = with_slope(x, losses, p - hot)

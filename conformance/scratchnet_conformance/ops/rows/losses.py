@@ -69,6 +69,8 @@ def _classes(twin: Twin, first: str, *conventions: Variant, **options: Sequence[
         {**REDUCTION, "ignore_index": (-100, 0, 1), **options},
         (*conventions, *c.GUARDS, c.SUM, c.UNREDUCED, c.MEAN_OVER_CLASSES, ONE_HOT, COLUMNS),
         extras=(given("weight", "c", "weights"),),
+        ranks=(),
+        logits=True,
         complete=lambda example: replace(example, classes=example.inputs[first].shape[-1]),
     )
 

@@ -83,6 +83,10 @@ def _along_features(twin: Twin, *affine: Input, eps: float | None = 1e-5, **more
     return Row(normalise, inputs, options, LAYOUTS, optional=len(affine), complete=complete, **more)
 
 
+def _rms_norm(x: Tensor, weight: Any = 1.0, eps: float = 1e-6, **_: Any) -> Any:
+    return x / _root(x.square().mean(-1, keepdim=True), eps) * weight
+
+
 def _batch_norm(x: Tensor, *affine: Tensor, training: bool = True, **options: Any) -> Tensor:
     running = options.pop("running_mean", None), options.pop("running_var", None)
     weight, bias = (*affine, None, None)[:2]
@@ -112,7 +116,9 @@ ROWS = {
     "layer_norm": _along_features(
         F.layer_norm, WEIGHT, BIAS, bugs=partial(_bugs, -1), unfused=_normalised(-1)
     ),
-    "rms_norm": _along_features(F.rms_norm, WEIGHT, eps=1e-6),
+    "rms_norm": _along_features(
+        F.rms_norm, WEIGHT, eps=1e-6, unlike_torch=["eps"], unfused=_rms_norm
+    ),
     "batch_norm": Row(
         _batch_norm,
         (data("x", "nf"), WEIGHT, BIAS),
@@ -125,6 +131,8 @@ ROWS = {
             Input("running_var", ("f",), "weights", parameter=True, updated=True),
         ),
         settle=_settle_batch_norm,
+        ranks=(1, 2),
+        spatial=True,
         unfused=_normalised(0),
     ),
 }

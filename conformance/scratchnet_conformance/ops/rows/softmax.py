@@ -40,7 +40,9 @@ def _softmax(twin: Twin, unfused: Twin, along: Callable[[Tensor, Tensor, Any], T
         )
 
     inputs, options = (data("x", "nf"),), {"dim": (-1, 0, 1)}
-    return Row(twin, inputs, options, (COLUMNS,), bugs, required=["dim"], unfused=unfused)
+    return Row(
+        twin, inputs, options, (COLUMNS,), bugs, required=["dim"], unfused=unfused, logits=True
+    )
 
 
 ROWS = {

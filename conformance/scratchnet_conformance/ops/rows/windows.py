@@ -16,6 +16,8 @@ from ..planter import Planter
 from ..row import Options, Row, Sizes, wrapping
 from ..torch_op import Twin
 
+PAIRS = {"kernel_size": (2, 3), "stride": (1, 2), "padding": (0, 1), "dilation": (1, 2)}
+
 
 def _settle_image(axes: str, sizes: Sizes, options: Options, kernel: Any) -> None:
     """The drawn height and width count from the smallest image that the kernel fits."""
@@ -54,12 +56,16 @@ def _convolution(twin: Twin, image: str, kernel: str, *conventions: Variant) -> 
         settle=settle,
         short=(1, 2, 3, 4),
         long=(9, 18),
+        ranks=(),
+        pairs=PAIRS if image[1:] else {},
     )
 
 
 def _settle_pool(image: str, sizes: Sizes, options: Options) -> None:
-    if isinstance(options.get("padding"), int):
-        options["padding"] = min(options["padding"], int(np.min(options["kernel_size"])) // 2)
+    padding, most = options.get("padding"), int(np.min(options["kernel_size"])) // 2
+    if isinstance(padding, (int, tuple)):
+        clipped = np.minimum(padding, most).tolist()
+        options["padding"] = clipped if isinstance(padding, int) else tuple(clipped)
     _settle_image(image, sizes, options, options["kernel_size"])
 
 
@@ -82,6 +88,8 @@ def _pool(twin: Twin, image: str, *conventions: Variant, **options: Sequence[Any
         complete=_with_stride,
         short=(1, 2, 3, 4, 5),
         long=(17, 34),
+        ranks=(),
+        pairs=PAIRS if image[1:] else {},
     )
 
 

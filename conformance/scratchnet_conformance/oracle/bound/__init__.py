@@ -1,7 +1,17 @@
 """Runs torch in float64 while every tensor carries its worst-case rounding error."""
 
-from . import composites, kinks, rules, sums
-from .tracker import Bound, NoRule
+from . import complex_numbers, composites, kinks, rules, sums
+from .tracker import Bound, Meter, NoRule, as_one_step
 
 # The modules register their rules when imported.
-__all__ = ["Bound", "NoRule", "composites", "kinks", "rules", "sums"]
+__all__ = [
+    "Bound",
+    "Meter",
+    "NoRule",
+    "as_one_step",
+    "complex_numbers",
+    "composites",
+    "kinks",
+    "rules",
+    "sums",
+]

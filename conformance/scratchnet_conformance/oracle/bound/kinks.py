@@ -1,7 +1,8 @@
 """The lenient rules. Within rounding of a kink or tie, the answer spans every valid subgradient.
 
 A centred bound moves the value to the middle of that span, so that what lies outside still fails.
-Otherwise torch's value stays, and the error is twice the jump.
+Otherwise torch's value stays, and the error is twice the jump. A bound with a `pick` takes one
+valid subgradient at random instead, and its error stays that of rounding.
 """
 
 import math
@@ -19,6 +20,27 @@ from .tracker import LENIENT_RULES, RULES, Bound, is_real, name_of, rule
 lenient = partial(rule, table=LENIENT_RULES)
 
 
+class Pick:
+    """The random choices of one run. Seed 0 shares ties evenly, and takes torch's side of kinks."""
+
+    def __init__(self, seed: int) -> None:
+        self.even, self.generator = not seed, torch.Generator().manual_seed(seed)
+        self.sides: dict[Any, Tensor] = {}
+        self.odds = 1  # against meeting any one path, where a choice is all or nothing
+
+    def shares(self, like: Tensor) -> Tensor:
+        drawn = torch.rand(like.shape, dtype=torch.float64, generator=self.generator)
+        return (drawn.fill_(1) if self.even else drawn).to(like.device)
+
+    def side(self, a: Tensor, b: Any, near: Tensor) -> Tensor:
+        """-1, 0 or 1, and the same whenever these two are compared."""
+        key = a.data_ptr(), b.data_ptr() if isinstance(b, Tensor) else b, near.shape
+        if key not in self.sides:
+            self.odds *= 3 if near.any() else 1
+            self.sides[key] = (3 * self.shares(near)).floor().remainder(3).sub(1) * (not self.even)
+        return self.sides[key]
+
+
 def _near(bound: Bound, distance: Tensor, error: Any) -> Tensor:
     near: Tensor = ~(distance.abs() > error)
     bound.kinks.append(near.any())
@@ -32,6 +54,9 @@ def _spanning(bound: Bound, torchs: Tensor, middle: Tensor, error: Tensor) -> Te
 
 
 def _span(bound: Bound, result: Tensor, near: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    if bound.pick:
+        picked = result if bound.pick.even else torch.lerp(other, one, bound.pick.shares(result))
+        return bound.rounded(torch.where(near, picked, result), bound.error(result))
     radius = torch.where(near, (one - other).abs() / 2, 0.0).add_(bound.error(result))
     return _spanning(bound, result, torch.where(near, (one + other) / 2, result), radius)
 
@@ -75,7 +100,8 @@ def piecewise(bound: Bound, op: Any, g: Tensor, x: Tensor, *args: Any) -> Tensor
 @lenient("sign", "sgn")
 def sign(bound: Bound, op: Any, x: Tensor) -> Tensor:
     near = _near(bound, x, bound.error(x))
-    return _spanning(bound, op(x), op(x).masked_fill_(near, 0), near.double())
+    ones = torch.ones_like(x)
+    return _span(bound, bound.track(op(x), torch.zeros_like(x)), near, ones, -ones)
 
 
 @lenient("gt", "ge", "lt", "le", "eq", "ne")
@@ -88,9 +114,18 @@ def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
     if name_of(op) == "eq" and isinstance(b, Tensor) and bound.maxima and a.shape != b.shape:
         # Looking for the maximum again: that is in doubt only where it has a rival.
         near = distance.abs() <= error
-        near &= near.sum_to_size(min(a.shape, b.shape, key=math.prod)) > 1
+        groups = min(a.shape, b.shape, key=math.prod)
+        near &= near.sum_to_size(groups) > 1
+        bound.ties.append(near.any())
+        if bound.pick:  # some of the rivals, or all where that would be none
+            bound.pick.odds *= 2 if near.any() else 1
+            some = near & (bound.pick.shares(near) > 0.5)
+            return torch.where(near, some | (some.sum_to_size(groups) == 0), result)
     else:
         near = _near(bound, distance, error)
+        bound.ties += [near.any()] * isinstance(b, Tensor)
+        if bound.pick:
+            return torch.where(near, op(bound.pick.side(a, b, near), 0), result)
     return bound.track(result, near.double())
 
 
@@ -130,7 +165,13 @@ def position(bound: Bound, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any
         here, there = (t.movedim(dim, -1) for t in (top, x))
         reach = bound.error(here).unsqueeze(-1) + bound.error(there).unsqueeze(-2)
         rivals = ((here.unsqueeze(-1) - there.unsqueeze(-2)).abs() <= reach).sum(-1)
-        bound.track(index, (rivals > 1).double().movedim(-1, dim))
+        bound.ties.append((rivals > 1).any())
+        if bound.pick:
+            bound.pick.odds *= int(rivals.max())
+            shake = (bound.error(x) + 2**20 * bound.tiny) * (2 * bound.pick.shares(x) - 1)
+            result[1].copy_(op(x + shake, *args, **kwargs)[1])
+        else:
+            bound.track(index, (rivals > 1).double().movedim(-1, dim))
     return result
 
 
@@ -156,6 +197,12 @@ def max_pool_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, *form: Any) -
     rivals = ~(values + errors < (values - errors).amax(1, keepdim=True))
     tied = rivals & (rivals.sum(1, keepdim=True) > 1)
     per_window, error = g.reshape(planes, 1, -1), bound.error(g).reshape(planes, 1, -1)
+    bound.ties.append((tied & (per_window != 0)).any())
+    if bound.pick:
+        weights = rivals * (bound.pick.shares(values) + bound.eps)
+        rounding = error + per_window.abs() * (2 * math.prod(kernel) * bound.eps)
+        picked = folded(weights / weights.sum(1, keepdim=True) * per_window)
+        return bound.rounded(picked, folded(rivals * rounding))
     middle = folded(torch.where(tied, 0.5, rivals.double()) * per_window)
     radius = folded(tied * (per_window.abs() * (0.5 + math.prod(kernel) * bound.eps) + error))
     torchs = accumulate(bound, op, g, x, *form)

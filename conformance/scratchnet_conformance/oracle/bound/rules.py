@@ -32,12 +32,20 @@ def as_number(bound: Bound, op: Any, x: Tensor) -> Any:
     return op(x)
 
 
+def _rounded(bound: Bound, number: Any = 0.0) -> float:
+    """The error of a constant that is written into an array."""
+    finite = isinstance(number, (int, float)) and math.isfinite(number)
+    return abs(number) * bound.rounding if finite else 0.0
+
+
 @rule("copy_", "fill_", "zero_")
 def overwrite(bound: Bound, op: Any, target: Tensor, *source: Any) -> Tensor:
     carried = bound.error(source[0]) if source else 0.0
     if is_real(target):
         error = bound.error(target)
-        error.copy_(carried) if isinstance(carried, Tensor) else error.zero_()
+        error.copy_(carried) if isinstance(carried, Tensor) else error.fill_(
+            _rounded(bound, *source)
+        )
     op(target, *source)
     if not is_real(target) and isinstance(carried, Tensor) and target._base is None:
         bound.track(target, carried.expand_as(target).clone())
@@ -79,7 +87,11 @@ def move(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
 @rule("constant_pad_nd")
 def pad(bound: Bound, op: Any, x: Tensor, widths: Any, value: float = 0.0) -> Tensor:
     result: Tensor = op(x, widths, value)
-    return bound.track(result, op(bound.error(x), widths, 0.0)) if is_real(x) else result
+    return (
+        bound.track(result, op(bound.error(x), widths, _rounded(bound, value)))
+        if is_real(x)
+        else result
+    )
 
 
 @rule("where")

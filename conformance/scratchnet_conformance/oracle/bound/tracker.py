@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 
-from ...core.precision import Precision
+from ...core.precision import FLOAT64, Precision
 from ...core.report import Undecidable
 
 Rule = Callable[..., Any]
@@ -23,6 +27,8 @@ FORMULAS: dict[str, Rule] = {}
 
 ULPS = 4  # what one careful floating-point step may cost, in eps
 _ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}
+_aten: Any = torch.ops.aten
+_MAKE_COMPLEX = {_aten._fft_r2c.default, _aten.complex.default, _aten.polar.default}
 
 
 class NoRule(Undecidable):
@@ -66,7 +72,9 @@ class Bound(TorchDispatchMode):
     operators need no rules, and the buffer is freed with the tensor.
     """
 
-    def __init__(self, precision: Precision, lenient: bool = False, centred: bool = True) -> None:
+    def __init__(
+        self, precision: Precision, lenient: bool = False, centred: bool = True, pick: Any = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.precision, self.eps, self.tiny = precision, precision.eps, precision.tiny
         self.rounding, self.underflow = ULPS * self.eps, ULPS * self.tiny
@@ -74,6 +82,11 @@ class Bound(TorchDispatchMode):
         self.counts_steps = False  # an optimiser may read its step counter as a number
         self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
         self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
+        self.ties: list[Tensor] = []  # likewise for maxima with a rival
+        self.pick = pick  # takes one valid subgradient, where a lenient rule would span them all
+        # Code that asks torch for its dtype's limits runs here in float64, and gets the wrong ones.
+        limits = [(p.eps, p.tiny, p.largest, -p.largest) for p in (FLOAT64, precision)]
+        self.limits = {theirs: ours for theirs, ours in zip(*limits) if precision.name != "float64"}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -84,6 +97,8 @@ class Bound(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return 0.0
         storage: Any = value.untyped_storage()
+        if value.is_complex():  # the errors of its two parts
+            return self.error(torch.view_as_real(value.conj() if value.is_conj() else value))
         buffer = storage.__dict__.get("rounding_error")
         if buffer is None:
             if not value.is_floating_point():
@@ -136,9 +151,55 @@ class Bound(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         handler = _handler(func, self.lenient)
+        if self.limits:
+            args = [self.limits.get(arg, arg) if type(arg) is float else arg for arg in args]
+        if handler is not None and _meets_complex(func, args):
+            handler = RULES["complex"]
         if handler is None:
             return func(*args, **(kwargs or {}))
         return handler(self, func, *args, **(kwargs or {}))
+
+
+def _meets_complex(op: Any, args: Sequence[Any]) -> bool:
+    for arg in args:
+        first = arg[0] if type(arg) is list and arg else arg
+        if type(first) is complex or (isinstance(first, Tensor) and first.is_complex()):
+            return True
+    return op in _MAKE_COMPLEX
+
+
+def as_one_step(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A monotonic function, whose error is its change over that of x. It has no gradient."""
+    bound, x = _get_current_dispatch_mode(), x.detach()
+    if not isinstance(bound, Bound):
+        return function(x)
+    with _disable_current_modes():
+        value, error = function(x), bound.error(x)
+        effect = torch.maximum(*((function(x + side * error) - value).abs() for side in (1, -1)))
+        return bound.rounded(value, effect)
+
+
+class Meter(TorchDispatchMode):
+    """Counts what a computation does, for a cost that is the same on every machine."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operators = self.elements = self.products = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(first := result[0] if isinstance(result, tuple) else result, Tensor):
+            self.operators += 1
+            self.elements += 0 if func.is_view else first.numel()
+            if name_of(func) in ("mm", "bmm", "addmm", "baddbmm"):
+                self.products += first.numel() * args[-1].shape[-2]
+            elif name_of(func) == "convolution":
+                self.products += first.numel() * args[1][0].numel()
+        return result
 
 
 def _in_place(functional: Any, bound: Bound, op: Any, target: Tensor, *args: Any, **kw: Any) -> Any:
@@ -192,7 +253,8 @@ def _handler(op: Any, lenient: bool) -> Rule | None:
         return functools.partial(_composite, FORMULAS[name])
     if op._schema.is_mutable and name.endswith("_"):
         packet = getattr(torch.ops.aten, name[:-1], None)
-        functional = getattr(packet, op._overloadname or "default", None)
+        overload = op._overloadname or "default"
+        functional = getattr(packet, f"Tensor_{overload}" if name == "pow_" else overload, None)
         return functools.partial(_in_place, functional) if functional else _unmodelled
     if torch.Tag.pointwise in op.tags:
         return RULES["pointwise"]

@@ -21,7 +21,8 @@ def renderable(result: dict[str, Any]) -> Group:
     verdict = result["verdict"]
     closing = Text.assemble((verdict.upper(), STYLES[verdict]), "  ", wording.headline(result))
     legend = [Text(wording.LEGEND, "dim")] * ("rows" in result)
-    return Group(grid, *legend, Text(printable(facts)), closing)
+    notes = [Text(printable(f"Note on {note}")) for note in result.get("notes", ())]
+    return Group(grid, *legend, *notes, Text(printable(facts)), closing)
 
 
 def as_text(result: dict[str, Any]) -> str:

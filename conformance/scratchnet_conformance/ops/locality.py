@@ -1,0 +1,82 @@
+"""Where an error lies: among the sizes, in the tensor and among the options."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from ..core.expected import shares
+from ..core.report import Cause
+from ..engine.attempt import Attempt
+from ..explain.diagnosis import ENOUGH, Evidence
+from ..explain.live import LiveCheck
+from .examples import roomy, sizes_of
+from .posing import Posed
+
+TILES = (4, 8, 16, 32, 64, 128)
+TRIES = 6  # on each side of a boundary
+GROSS = 1e-4  # lost digits grow with the size too, and have nothing to do with blocks
+
+
+def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
+    """Right on whole blocks and wrong on others, or right up to one block and wrong beyond."""
+    sizes = sizes_of(evidence.smallest.example.choices)
+    choices = {**evidence.smallest.example.choices, **dict.fromkeys(check.plainer)}
+    choices |= {f"size {axis}": max(sizes[axis], 3) for axis in posed.free}
+
+    def cures(axes: list[str], *lengths: int) -> Iterator[bool]:
+        stretched = [{**choices, "stretch": tuple((a, n) for a in axes)} for n in lengths]
+        return map(evidence.cured, check.reseeded(stretched, TRIES))
+
+    if max(attempt.distance for attempt in (evidence.failure, *evidence.wrong)) < GROSS:
+        return None
+    groups = [[axis] for axis in posed.free] + [posed.free] * (1 < len(posed.free) < 4)
+    for group, tile in product(groups, TILES):
+        affordable = tile ** len(group) <= 2**15
+        if (
+            affordable
+            and all(cures(group, tile, 2 * tile, 3 * tile))
+            and not any(cures(group, tile + tile // 2, 2 * tile - 1))
+        ):
+            text = f"{' and '.join(group)} must be a multiple of {tile}"
+            return Cause("block", f"a last, partial block is mishandled: {text}", 2 * TRIES)
+    for axis in (axis for axis in posed.free if sizes[axis] > TILES[0]):
+        block = 2 ** ((sizes[axis] - 1).bit_length() - 1)
+        if (
+            all(cures([axis], block, block - 1))
+            and sum(cures([axis], sizes[axis], 2 * block)) <= TRIES // 2
+        ):
+            text = f"right while {axis} is up to {block:,}, and wrong at {sizes[axis]:,}"
+            return Cause("block", f"blocks after the first are mishandled: {text}", 2 * TRIES)
+    return None
+
+
+def _places(attempt: Attempt) -> Iterator[str]:
+    yours, expected = attempt.pair
+    wrong = shares(yours, expected) > 1 if yours.shape == expected.value.shape else np.array(True)
+    for axis, length in enumerate(wrong.shape):
+        places = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(length, -1).any(1))
+        if 0 < (count := len(places)) < length and np.ptp(places) == count - 1:
+            if places[0] == 0:
+                yield f"in the first {count} along axis {axis}"
+                yield f"in all but the last {length - count} along axis {axis}"
+            elif places[-1] == length - 1:
+                yield f"in the last {count} along axis {axis}"
+                yield f"from index {places[0]} on along axis {axis}"
+
+
+def where(posed: Posed, evidence: Evidence) -> str:
+    """What all the fresh failures have in common, and what the smallest cannot do without."""
+    choices, facts = evidence.smallest.example.choices, []
+    large = [a for a in evidence.wrong if a.failing and a.pair[1].value.size > 2]
+    if len(large) >= ENOUGH:
+        common = [p for p in _places(large[0]) if all(p in _places(a) for a in large[1:])]
+        facts += [f"{evidence.key} is wrong only {common[0]}"] if common else []
+    least = {axis: min(posed.sizes.get(axis, posed.row.short)) for axis in sizes_of(choices)}
+    needs = [f"{axis} = {size:,}" for axis, size in sizes_of(choices).items() if size > least[axis]]
+    defaults, options = roomy(posed, False), evidence.smallest.example.options
+    for name in (name for name in posed.varied if choices[name] != defaults[name]):
+        needs.append(name if isinstance(options[name], np.ndarray) else f"{name}={options[name]!r}")
+    needs += [choices["form"]] if choices.get("form") else []
+    facts += [f"the simplest failure found needs {', '.join(needs)}"] if needs else []
+    return f"Where: {'; '.join(facts)}." if facts else ""

@@ -1,0 +1,78 @@
+"""Examples in which one axis crosses a usual block size, or two are long together."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from itertools import combinations
+
+from ..core.example import Choices
+from ..core.profile import Profile
+from ..engine.attempt import Attempt
+from ..engine.cost import PROBED, foretold
+from .examples import alone, tiny
+from .posing import Posed
+
+BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+TOGETHER = ((33, 35), (129, 131))
+# In seconds: up to the first, a block is met one under, on and one over; then only one over.
+CHEAP, AFFORDABLE = 0.008, 0.08
+# Work inside one NumPy call is not counted. The clock stops what would take this long after all.
+HOPELESS = 2.0
+
+
+class LongAxes:
+    def __init__(self, posed: Posed, profile: Profile, cost: Callable[[Choices], float]) -> None:
+        self.posed, self.quick = posed, profile.name == "quick"
+        self.scale = 20 if profile.deep else 0.25 if self.quick else 1
+        base = cost(tiny(posed)) if posed.free else 0.0
+        self.costs: dict[str, Callable[[int], float]] = {}
+        for axis in posed.free:
+            costs = [base]
+            for size in PROBED[1:]:
+                slow = costs[-1] - base > AFFORDABLE * self.scale
+                costs.append(4 * costs[-1] if slow else cost(tiny(posed, (axis, size))))
+            self.costs[axis] = foretold(costs)
+        self.took: dict[tuple[str, ...], tuple[int, float]] = {}  # the last size, and its seconds
+        self.reached: dict[str, int] = {}
+
+    def affords(self, axis: str, size: int, budget: float = AFFORDABLE) -> bool:
+        return self.costs[axis](size) <= budget * self.scale
+
+    def longest(self, axis: str, limit: float = math.inf) -> int:
+        """The first block is always crossed."""
+        sizes = (block + 1 for block in BLOCKS if block < limit and self.affords(axis, block))
+        return max(sizes, default=BLOCKS[0] + 1)
+
+    def _pairs(self) -> Iterator[tuple[Choices, ...]]:
+        for axes in combinations(self.posed.free, 2):
+            # At worst the cheaper axis's cost is paid for each place along the other.
+            least = {pair: min(self.costs[axis](pair[0]) for axis in axes) for pair in TOGETHER}
+            pairs = [p for p in TOGETHER if least[p] * p[0] / 2 <= 2 * AFFORDABLE * self.scale]
+            yield tuple(tiny(self.posed, *zip(axes, pair)) for pair in pairs)
+
+    def corners(self) -> Iterator[Choices]:
+        posed, pairs = self.posed, list(self._pairs())
+        for block in BLOCKS:
+            for axis in (axis for axis in posed.free if block < self.longest(axis)):
+                cheap = self.affords(axis, block, CHEAP) and not self.quick
+                for size in (block - 1, block, block + 1)[0 if cheap else 2 :]:
+                    yield tiny(posed, (axis, size))
+        yield from (choices for ladder in pairs for choices in ladder)
+        # Each option with a long axis, and those that mask with two. An option may square the cost.
+        for option in alone(posed):
+            masking = option.keys() & {"mask", *posed.row.masking}
+            yield from ({**ladder[-1], **option} for ladder in pairs if masking and ladder)
+            for axis in posed.free if not self.quick else ():
+                yield tiny(posed, (axis, self.longest(axis, 300 if masking else 200))) | option
+
+    def tried(self, attempt: Callable[[Choices], Attempt], choices: Choices) -> Attempt | None:
+        axes, size = tuple(dict(choices["stretch"])), math.prod(dict(choices["stretch"]).values())
+        before, seconds = self.took.get(axes, (size, 0.0))
+        if seconds * min(size / before, 16) ** 2 > HOPELESS * max(self.scale, 1):
+            return None
+        started, result = time.process_time(), attempt(choices)
+        if axes and size >= before:
+            self.took[axes] = size, time.process_time() - started
+        for axis, length in choices["stretch"] if result.tensors else ():
+            self.reached[axis] = max(self.reached.get(axis, 0), length)
+        return result
