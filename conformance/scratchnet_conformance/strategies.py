@@ -66,7 +66,7 @@ def options(like: str, names: Iterable[str] | None = None) -> Named:
 def hyperparameters(like: Any, names: Iterable[str] | None = None) -> Named:
     """Keywords that this name or class of torch.optim accepts together."""
     defaults = optimizer.defaults_of(optimizer.class_of(like))
-    space = optimizer.hyper_space(defaults, (k for k in optimizer.DRAWN if k in defaults))
+    space = optimizer.hyper_space(defaults, optimizer.drawable(defaults))
     return _some(space, names, "hyperparameter").map(lambda h: optimizer.settled(h, list(h)))
 
 

@@ -76,13 +76,13 @@ def test_names_that_torch_lacks_are_pointed_out():
         return lambda grads: styles.descend(dict(enumerate(params)), grads, lr)
 
     assert "not varied, as torch has no such name: wd" in str(check_optimizer(make, like="SGD"))
-    with pytest.raises(InputError, match="'learning_rate'"):
-        check_optimizer(lambda params, learning_rate: None, like="SGD")
+    with pytest.raises(InputError, match="'speed'"):
+        check_optimizer(lambda params, speed: None, like="SGD")
 
 
-def test_a_dropout_mask_that_never_changes_is_noted():
+def test_a_dropout_mask_that_never_changes_is_a_convention():
     def forward(x):
         mask = 2.0 * (np.random.default_rng(0).random(x.shape) < 0.5)
         return x * mask, mask
 
-    assert "same mask" in str(check_op(forward, np.multiply, like="dropout"))
+    assert failure(check_op, forward, np.multiply, like="dropout").accept == ["fixed_mask"]

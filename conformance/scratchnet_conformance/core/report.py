@@ -15,7 +15,8 @@ CauseKind = Literal[
     "missing-term", "eps", "running-statistics", "stale-weights", "step-count", "decay",
     "momentum", "memory-order", "integer", "lost-precision", "overflow", "option", "labels",
     "dropped-batch", "mutation", "leftover-state", "shape", "mask", "kink", "ties",
-    "repeated-indices", "block", "rank", "broadcasting", "schedule", "accumulation", "convention",
+    "repeated-indices", "block", "rank", "broadcasting", "schedule", "accumulation", "zeros",
+    "threshold", "convention",
 ]  # fmt: skip
 
 

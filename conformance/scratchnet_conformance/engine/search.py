@@ -17,7 +17,7 @@ from ..core.example import Choices
 from .check import Space
 from .internals import Chosen, without_local_constants
 
-SIMPLER = 8  # the values of each choice that a failure is tried at
+SIMPLER = 12  # the values of each choice that a failure is tried at
 
 
 def _salted(chosen: dict[str, Any]) -> Choices:

@@ -7,6 +7,8 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
+from scratchnet.errors import InputError
+
 from ..core.expected import agrees, shares
 from ..core.precision import PRECISIONS
 from ..core.variant import Variant, compatible
@@ -58,7 +60,10 @@ def _fitted(check: LiveCheck, failure: Attempt, convention: Variant) -> LiveChec
 
     def residual(value: float) -> float:
         other = check.under(convention.at(value))
-        last = other.attempt(other.example(failure.example.choices), stop=step).last
+        try:
+            last = other.attempt(other.example(failure.example.choices), stop=step).last
+        except InputError:  # torch takes no such number
+            return math.nan
         if last is None or key not in last.outcomes:
             return math.nan
         return float((last.step.results[key] - last.expected[key].value).flat[index])
@@ -68,7 +73,8 @@ def _fitted(check: LiveCheck, failure: Attempt, convention: Variant) -> LiveChec
 
     value = next(filter(helps, solve(residual, convention.span)), None)
     # If a far smaller one does as well, the numbers do not show that there is any.
-    return None if value is None or helps(value / 1000) else check.under(convention.at(value))
+    shown = value and not abs(residual(value / 1000)) <= failure.pair[1].bound.flat[index]
+    return check.under(convention.at(value)) if shown else None
 
 
 def _advances(check: LiveCheck, failure: Attempt) -> Iterator[LiveCheck]:

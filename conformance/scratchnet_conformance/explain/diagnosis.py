@@ -81,7 +81,7 @@ def _planted(bug: Variant, evidence: Evidence) -> Cause | None:
                 fits += 1
                 if before := seen.get(step.number):
                     true = {k: before.expected[k].value for k in keys.intersection(before.wrong)}
-                    telling += any(not agrees(true[key], predicted[key]) for key in true)
+                    telling += sum(not agrees(true[key], predicted[key]) for key in true)
         except INAPPLICABLE:
             if any(evidence.key in comparison.wrong for comparison in seen.values()):
                 return None

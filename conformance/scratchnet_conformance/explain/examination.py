@@ -66,6 +66,7 @@ def _explain(check: LiveCheck, failure: Attempt, found: Survey, report: Report) 
     report.cause = seen_cause(failure)
     raised = failure.breakage and failure.breakage.kind == "exception"
     if not (report.cause or check.literal) and (failure.failing or raised):
+        failure = check.cheapest(failure, small)
         evidence = Evidence(check, failure, check.fresh(failure, found), small)
         report.cause = diagnose(evidence, check.explanations(evidence))
         report.where = "" if report.cause else check.where(evidence)

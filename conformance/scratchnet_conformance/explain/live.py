@@ -61,6 +61,10 @@ class LiveCheck(Check):
         """Further choices, which only make a failure easier to read. The last changes nothing."""
         return {}
 
+    def simpler(self, failing: Choices) -> dict[str, Any]:
+        """Values to shrink towards, where those that are drawn are not the simplest."""
+        return {}
+
     def options(self) -> tuple[list[str], list[str]]:
         """Those that were varied, and those of either side that were left alone."""
         return [], []
@@ -83,11 +87,20 @@ class LiveCheck(Check):
         """The failure again where every term shows, from which to look for conventions."""
         return failure
 
+    def cheapest(self, failure: Attempt, small: Attempt) -> Attempt:
+        """A failure on a long axis, at the length that it was shrunk to."""
+        stretch = small.example.choices.get("stretch")
+        if stretch != failure.example.choices.get("stretch"):
+            again = self.attempt(self.example({**failure.example.choices, "stretch": stretch}))
+            return again if again.failed and again.culprit == failure.culprit else failure
+        return failure
+
     def fresh(self, failure: Attempt, survey: Survey) -> Iterable[Example]:
         """Examples to test a cause on."""
         choices, count = failure.example.choices, fresh_count(failure)
         like = failure.example.ordinary, [failure.culprit] if failure.culprit else []
         alike = [f.choices for f in survey.failures if (f.ordinary, f.wrong[:1]) == like]
+        alike = [choices] if choices.get("stretch") or not alike else alike
         yield from self.reseeded(alike, 2 * count)
         calm = {"kind": kind_of(choices), "stretch": (), "form": choices.get("form", "")}
         for drawn in survey.drawn[:count]:

@@ -49,5 +49,5 @@ def shrunk(check: LiveCheck, failure: Attempt, space: Space) -> Attempt:
         smallest = tried[key] or smallest
         return tried[key] is not None
 
-    search.shrink(start, {**space, **check.plainer}, fails, check.call.seed)
+    search.shrink(start, {**space, **check.simpler(start), **check.plainer}, fails, check.call.seed)
     return smallest

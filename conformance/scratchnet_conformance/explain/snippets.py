@@ -22,7 +22,12 @@ def show(value: Any) -> str:
         return repr(value)
     if value.size > SHOWN_ELEMENTS:
         return f"<{value.dtype} array of shape {value.shape}>"
-    text = np.array2string(np.asarray(value), separator=", ", precision=8, max_line_width=10**6)
+    text = np.array2string(
+        np.asarray(value),
+        separator=", ",
+        precision=8 if value.size < 10 else 3,
+        max_line_width=10**6,
+    )
     return " ".join(text.split()).replace("[ ", "[").replace(" ,", ",").replace(" ]", "]")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ..core.example import Example
 from ..core.expected import Expected, Key
 from ..core.variant import Variant
+from .candidate import OUTPUT
 from .planter import Planter
 from .posing import Posed
 from .row import Row
@@ -60,8 +61,13 @@ def transposes(plant: Planter) -> Iterator[Variant]:
     if plant.backward:
         yield plant.upstream("transpose", "the upstream gradient is transposed", _flip)
         for other in (Key("backward", name) for name in plant.example.learns):
-            text = f"the gradients come back in another order: this is {other}"
-            yield plant.bug("swapped", text, partial(plant.ask, key=other))
+            text, predict = f"{plant.key} holds what is {other}", partial(plant.ask, key=other)
+            if other in plant.wrong:
+                yield plant.bug(
+                    "swapped", f"the gradients come back in another order: {text}", predict
+                )
+            else:
+                yield plant.bug("wrong-argument", text, predict)
 
 
 def _of_options(posed: Posed, plant: Planter) -> Iterator[Variant]:
@@ -100,7 +106,15 @@ def known(posed: Posed, plant: Planter) -> Iterator[Variant]:
     def exchanged(one: str, other: str, example: Example) -> Any:
         return {"inputs": example.inputs | {one: example.inputs[other]}}
 
-    row, example, twin = posed.row, plant.example, plant.op.twin
+    def forward_again(example: Example) -> Expected:
+        inputs = example.inputs | {plant.key.name: example.upstream[0]}
+        return plant.ask(replace(example, inputs=inputs), OUTPUT)
+
+    def overwritten(name: str, key: Key, example: Example) -> Any:
+        result = plant.ask(example, key).value.reshape(example.inputs[name].shape)
+        return {"inputs": example.inputs | {name: result}}
+
+    row, example = posed.row, plant.example
     if plant.backward:
         text = "the backward ignores the upstream gradient"
         text += "" if example.upstream[0].ndim else "; loss() multiplies it in for you"
@@ -121,15 +135,19 @@ def known(posed: Posed, plant: Planter) -> Iterator[Variant]:
     if plant.backward and len(example.inputs) == 1:
         text = "the backward hands the upstream gradient on unchanged"
         yield plant.formula("missing-term", text, lambda g, x, y, _: g.clone())
-        if not posed.name:
-            text = "the backward applies the forward map, where its transpose belongs"
-            yield plant.formula("transpose", text, lambda g, x, y, options: twin(g, **options))
+    if plant.backward and not posed.name:
+        text = "the backward applies the forward map, where its transpose belongs"
+        yield plant.bug("transpose", text, forward_again)
     yield from transposes(plant)
     yield from _of_other_ops(posed, plant) if posed.name else ()
     reals = [item.name for item in row.inputs if posed.name or item.kind == "real"]
     for one, other in permutations(reals, 2) if len(example.inputs) < 4 else ():
         text = f"{other} is used where {one} belongs"
         yield plant.altered("wrong-argument", text, partial(exchanged, one, other))
+    results = [OUTPUT, *(Key("backward", name) for name in example.learns)]
+    for name, key in product(reals, results) if plant.backward and len(example.inputs) < 4 else ():
+        text = f"the backward reads {key} where {name} belongs, as if it had been overwritten"
+        yield plant.altered("wrong-argument", text, partial(overwritten, name, key))
 
 
 def clips(plant: Planter) -> Iterator[Variant]:

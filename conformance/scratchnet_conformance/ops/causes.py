@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from ..engine.attempt import Attempt
 from ..explain import factors
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom, diagnose
 from ..explain.live import LiveCheck, fresh_count
-from . import bugs, chain, locality, symptoms
+from . import bugs, chain, last_resorts, locality, symptoms
 from .examples import roomy
 from .planter import Planter
 from .posing import Posed
@@ -36,7 +37,9 @@ class Causes:
         # A bug may leave an op's domain, and on a GPU that failed assertion would be fatal.
         op = replace(self.op, device=torch.device("cpu")) if self.posed.name else self.op
         assert evidence.key is not None
-        return Planter(op, evidence.key, evidence.failure.example)
+        return Planter(
+            op, evidence.key, evidence.failure.example, evidence.failure.failing[0].wrong
+        )
 
     def _quantities(self, example: Example, step: Step) -> factors.Quantities:
         first, output = next(iter(example.inputs.values())), example.upstream[0]
@@ -112,10 +115,10 @@ class Causes:
             same = self.posed.row.complete(
                 replace(attempt.example, options=attempt.example.options | default)
             )
-            try:
-                return self.evidence.cured(same)
-            except InputError:
-                return self._cured_by(default, attempt)
+            with suppress(InputError):
+                if self.op.shapes(same) == [g.shape for g in same.upstream]:
+                    return self.evidence.cured(same)
+            return self._cured_by(default, attempt)
 
         text = f"{name} is mishandled: every failure passes once {name} is at its default"
         return Symptom("option", text, cured)
@@ -131,9 +134,11 @@ class Causes:
         yield from symptoms.overflow(evidence) if kind != "ordinary" else ()
         yield from bugs.clips(plant)
         yield factors.clipping
-        sizes = [roomy(self.posed), roomy(self.posed, False)]
-        sizes += [sizes[0] | {"stretch": choices["stretch"]}] * bool(choices["stretch"])
-        yield from (partial(self._in_the_chain, chosen) for chosen in sizes)
+        if choices["stretch"]:  # there are too many paths to try at such a size
+            yield from chain.rows_left_out(plant) if plant.backward else ()
+        else:
+            yield from (partial(self._in_the_chain, roomy(self.posed, d)) for d in (True, False))
+        yield from [symptoms.not_reduced(evidence)] * plant.backward
         yield symptoms.lost_precision(evidence)
         yield from [factors.single_precision] * (kind == "ordinary")
 
@@ -147,7 +152,7 @@ class Causes:
         elif failure.pair[0].shape != failure.pair[1].value.shape:
             yield from symptoms.of_shapes(evidence)
             yield from bugs.known(self.posed, self._planter(evidence))
-            yield self._when_square
+            yield from (symptoms.not_reduced(evidence), self._when_square)
         else:
             yield from self._of_numbers(self._planter(evidence), failure.example.choices, masked)
         form = evidence.smallest.example.choices.get("form")
@@ -160,3 +165,4 @@ class Causes:
         backward = evidence.key and evidence.key.stage == "backward"
         if self.posed.row.elementwise and backward and failure.example.ordinary:
             yield symptoms.wrong_slope(evidence)
+        yield from last_resorts.explanations(evidence)

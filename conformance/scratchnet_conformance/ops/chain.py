@@ -119,6 +119,12 @@ def _turned_round(name: str, outputs: list[Tensor], inputs: dict[str, Tensor]) -
     inputs[name].data.copy_(inputs[name].data.mT.clone())
 
 
+def rows_left_out(plant: Planter) -> Iterator[Variant]:
+    for which, rows in SOME_ROWS.items():
+        text = f"examples are left out of the sum: {which}"
+        yield plant.upstream("missing-term", text, partial(_only_rows, rows))
+
+
 def _whole_terms(plant: Planter) -> Iterator[Variant]:
     upstream = plant.example.upstream
     for axis in (i for i, size in enumerate(upstream[0].shape) if size <= LONGEST_DIAGONAL):
@@ -128,9 +134,7 @@ def _whole_terms(plant: Planter) -> Iterator[Variant]:
     for index, key in enumerate(output_keys(len(upstream)) if upstream[1:] else ()):
         text = f"the backward ignores the upstream gradient of {key}"
         yield plant.altered("ignored-upstream", text, partial(_without_output, index))
-    for which, rows in SOME_ROWS.items():
-        text = f"examples are left out of the sum: {which}"
-        yield plant.upstream("missing-term", text, partial(_only_rows, rows))
+    yield from rows_left_out(plant)
     for name in plant.example.learns:
         text = f"the backward uses {name} transposed the wrong way"
         yield plant.bug("transpose", text, partial(plant.ask, meddle=partial(_turned_round, name)))

@@ -28,6 +28,7 @@ from ..oracle.reading import torchs_own_miss
 from . import candidate, examples, fill, locality
 from .causes import Causes
 from .features import IGNORED
+from .long_axes import BLOCKS
 from .planning import Planner
 from .posing import Posed, pose
 from .row import Row
@@ -174,6 +175,16 @@ class OpCheck(LiveCheck):
         example = self._at(whole)
         attempt = self.attempt(replace(example, integers=[first.name]))
         return bool(attempt.failing) and not attempt.breakage
+
+    def simpler(self, failing: Choices) -> dict[str, Any]:
+        long = dict(failing["stretch"])
+        sizes = [
+            n
+            for n in (9, 17, *(block + 1 for block in BLOCKS))
+            if n < min(long.values(), default=0)
+        ]
+        singly = [(pair,) for pair in long.items() if len(long) > 1]
+        return {"stretch": [(), *(tuple((axis, n) for axis in long) for n in sizes), *singly]}
 
     def options(self) -> tuple[list[str], list[str]]:
         posed = self.posed

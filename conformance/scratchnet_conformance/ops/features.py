@@ -133,7 +133,7 @@ def _broadcasting(row: Row) -> Iterator[Feature]:
     yield Feature("broadcasting", "broadcasting", forms, gates)
 
 
-def features_of(row: Row, varied: tuple[str, ...]) -> Iterator[Feature]:
+def features_of(row: Row, varied: tuple[str, ...], pinned: Mapping[str, Any]) -> Iterator[Feature]:
     yield from _ranks(row, "normalized_shape" in varied)
     yield from _broadcasting(row)
     for option, (low, high) in ((k, v) for k, v in row.pairs.items() if k in varied):
@@ -149,6 +149,6 @@ def features_of(row: Row, varied: tuple[str, ...]) -> Iterator[Feature]:
         def ignorable(item: Input) -> Input:
             return replace(item, kind="label") if item.kind == "index" else item
 
-        name, declared = IGNORED, "ignore_index" in varied
+        name, declared = IGNORED, "ignore_index" in (*varied, *pinned)
         form = Form(ignorable, {"ignore_index": -100} if declared else {})
         yield Feature(name, "mask", {name: form}, () if declared else ((name,),), _forward_right)

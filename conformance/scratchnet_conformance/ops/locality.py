@@ -1,7 +1,7 @@
 """Where an error lies: among the sizes, in the tensor and among the options."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import product, takewhile
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from .posing import Posed
 
 TILES = (4, 8, 16, 32, 64, 128)
 TRIES = 6  # on each side of a boundary
-GROSS = 1e-4  # lost digits grow with the size too, and have nothing to do with blocks
 
 
 def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
@@ -28,26 +27,29 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
         stretched = [{**choices, "stretch": tuple((a, n) for a in axes)} for n in lengths]
         return map(evidence.cured, check.reseeded(stretched, TRIES))
 
-    if max(attempt.distance for attempt in (evidence.failure, *evidence.wrong)) < GROSS:
+    # Lost digits grow with the size too, and have nothing to do with blocks.
+    if (
+        max(a.distance for a in (evidence.failure, *evidence.wrong))
+        < evidence.failure.precision.eps**0.5
+    ):
         return None
     groups = [[axis] for axis in posed.free] + [posed.free] * (1 < len(posed.free) < 4)
-    for group, tile in product(groups, TILES):
-        affordable = tile ** len(group) <= 2**15
+    for group, tile in product(groups, TILES) if not choices["stretch"] else ():
+        affordable = (4 * tile) ** len(group) <= 2**15
         if (
             affordable
-            and all(cures(group, tile, 2 * tile, 3 * tile))
+            and all(cures(group, tile, 2 * tile, 4 * tile))
             and not any(cures(group, tile + tile // 2, 2 * tile - 1))
         ):
-            text = f"{' and '.join(group)} must be a multiple of {tile}"
-            return Cause("block", f"a last, partial block is mishandled: {text}", 2 * TRIES)
+            size = f"a multiple of {tile}" if all(cures(group, 3 * tile)) else "a power of two"
+            text = f"a last, partial block is mishandled: {' and '.join(group)} must be {size}"
+            return Cause("block", text, 2 * TRIES)
     for axis in (axis for axis in posed.free if sizes[axis] > TILES[0]):
-        block = 2 ** ((sizes[axis] - 1).bit_length() - 1)
-        if (
-            all(cures([axis], block, block - 1))
-            and sum(cures([axis], sizes[axis], 2 * block)) <= TRIES // 2
-        ):
-            text = f"right while {axis} is up to {block:,}, and wrong at {sizes[axis]:,}"
-            return Cause("block", f"blocks after the first are mishandled: {text}", 2 * TRIES)
+        powers = (2**n for n in range(2, (sizes[axis] - 1).bit_length()))
+        right = [*takewhile(lambda n, axis=axis: all(cures([axis], n, n - 1)), powers)]  # type: ignore[misc]
+        if right and sum(cures([axis], 2 * right[-1] - 1, 3 * right[-1] - 1)) <= TRIES // 2:
+            text = f"right while {axis} is up to {right[-1]:,}, and wrong beyond"
+            return Cause("block", f"a block, buffer or index type is outgrown: {text}", 2 * TRIES)
     return None
 
 

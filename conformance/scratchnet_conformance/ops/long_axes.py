@@ -63,7 +63,7 @@ class LongAxes:
             masking = option.keys() & {"mask", *posed.row.masking}
             yield from ({**ladder[-1], **option} for ladder in pairs if masking and ladder)
             for axis in posed.free if not self.quick else ():
-                yield tiny(posed, (axis, self.longest(axis, 300 if masking else 200))) | option
+                yield tiny(posed, (axis, self.longest(axis, 300 if masking else 1100))) | option
 
     def tried(self, attempt: Callable[[Choices], Attempt], choices: Choices) -> Attempt | None:
         axes, size = tuple(dict(choices["stretch"])), math.prod(dict(choices["stretch"]).values())

@@ -72,7 +72,7 @@ class Planner:
             sizes = ", ".join(f"{axis} to {size:,}" for axis, size in largest.items())
             return [shapes + f" with {sizes}" * bool(sizes), *sorted(filter(support.get, support))]
 
-        everything = [*corners, *long.corners()]
+        everything = [*long.corners(), *corners]
         return Plan(
             everything, {**space, **wider}, covered, limits, partial(long.tried, self.tried)
         )

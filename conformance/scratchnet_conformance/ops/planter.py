@@ -1,6 +1,6 @@
 """Makes bugs: each predicts what one wrong tensor would be if the code had made that slip."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +46,7 @@ class Planter:
     op: TorchOp
     key: Key  # the wrong tensor
     example: Example  # on which it was found
+    wrong: Sequence[Key] = ()  # all that were wrong there
 
     @property
     def backward(self) -> bool:

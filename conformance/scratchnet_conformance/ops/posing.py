@@ -45,7 +45,7 @@ class Posed:
 
     @cached_property
     def features(self) -> list[Feature]:
-        return list(features_of(self.row, self.varied))
+        return list(features_of(self.row, self.varied, self.pinned))
 
     @cached_property
     def forms(self) -> dict[str, Form]:
@@ -65,19 +65,35 @@ def _reshaped(row: Row, signature: str) -> list[Input]:
             holder = next(i for i, other in enumerate(row.inputs) if item.limit in other.axes)
             limit = given[holder].axes[row.inputs[holder].axes.index(item.limit)]
         kind, learns = item.kind if new.kind == "real" else new.kind, item.learns and new.learns
-        inputs.append(replace(item, axes=new.axes, kind=kind, limit=limit, learns=learns))
+        inputs.append(
+            replace(
+                item,
+                axes=new.axes,
+                kind=kind,
+                limit=limit * (kind in ("index", "label")),
+                learns=learns,
+            )
+        )
     return inputs
+
+
+def _renamed(extra: Input, row: Row, inputs: list[Input]) -> tuple[str, ...]:
+    """An extra array runs along axes of the inputs, whatever those are called now."""
+    if extra.axes == row.inputs[0].axes:
+        return inputs[0].axes
+    # Channels and classes come second whatever follows; other axes count from the end.
+    way = 1 if row.spatial or any(item.limit for item in row.inputs) else -1
+    renamed: dict[str, str] = {}
+    for old, new in zip(row.inputs[: len(inputs)][::-1], inputs[::-1]):
+        renamed |= dict(zip(old.axes[::way], new.axes[::way]))
+    return tuple(renamed.get(axis, axis) for axis in extra.axes)
 
 
 def _known(name: str, call: Call) -> Posed:
     row = OPS[name]
     if signature := call.details.get("shapes"):
         inputs = _reshaped(row, signature)
-        # An extra array runs along an axis of the first input, whatever that is called now.
-        renamed = dict(zip(row.inputs[0].axes, inputs[0].axes))
-        for old, new in zip(row.inputs[1:], inputs[1:]):
-            renamed |= dict(zip(old.axes[::-1], new.axes[::-1]))
-        extras = [replace(e, axes=tuple(renamed.get(a, a) for a in e.axes)) for e in row.extras]
+        extras = [replace(extra, axes=_renamed(extra, row, inputs)) for extra in row.extras]
         return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras)))
     count, others = 0, spellings_in(declared(call.functions["forward"], 1), row.keywords)
     keywords = {*row.keywords, *(word for words in others.values() for word in words)}

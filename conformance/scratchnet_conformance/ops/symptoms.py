@@ -37,9 +37,15 @@ def _sums_to_it(attempt: Attempt) -> bool:
     yours, expected = attempt.pair
     extra, value = yours.ndim - expected.value.ndim, expected.value
     if extra < 0 or yours.size <= value.size:
-        return yours.shape != value.shape and extra >= 0
+        return _squeezed(attempt)
     total = yours.sum((*range(extra), *(extra + i for i, n in enumerate(value.shape) if n == 1)))
     return total.size == value.size and agrees(total.reshape(value.shape), expected)
+
+
+def _cut_short(attempt: Attempt) -> bool:
+    yours, expected = attempt.pair
+    start = tuple(map(slice, yours.shape))
+    return agrees(yours, Expected(expected.value[start], expected.bound[start])) and yours.size > 0
 
 
 def _summed_to_one(attempt: Attempt) -> bool:
@@ -56,6 +62,7 @@ def of_shapes(evidence: Evidence) -> Iterator[Symptom]:
     text = "the numbers are right, but an axis of length 1 is dropped or added"
     yield Symptom("shape", text, _squeezed)
     yield ONE_NUMBER
+    yield Symptom("shape", "the numbers are right, but the last places are cut off", _cut_short)
     if evidence.key and evidence.key.stage == "backward":
         text = f"{evidence.key} is not summed over the axis along which its input was shared"
         yield Symptom("shape", text, _sums_to_it)
@@ -89,6 +96,18 @@ def _at_repeated_ids_only(attempt: Attempt) -> bool:
         if np.isin(rows, values[counts > 1]).all():
             return True
     return False
+
+
+def not_reduced(evidence: Evidence) -> Symptom:
+    def right_at_full_size(attempt: Attempt) -> bool:
+        inputs, name = attempt.example.inputs, attempt.failing[0].wrong[0].name
+        full = np.broadcast_to(
+            inputs[name], np.broadcast_shapes(*(x.shape for x in inputs.values()))
+        )
+        return evidence.cured(replace(attempt.example, inputs=inputs | {name: full.copy()}))
+
+    text = f"{evidence.key} is not summed rightly over the axes along which it was broadcast"
+    return Symptom("broadcasting", text, right_at_full_size)
 
 
 def of_repeats(evidence: Evidence) -> Iterator[Symptom]:

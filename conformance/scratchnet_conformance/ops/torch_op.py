@@ -17,7 +17,8 @@ from ..core.arrays import to_torch
 from ..core.example import Example
 from ..core.expected import Expectations, Key, Results, agrees
 from ..core.precision import Precision
-from ..oracle.bound import Bound, Meter, NoRule
+from ..core.report import Undecidable
+from ..oracle.bound import Bound, Meter
 from ..oracle.device import torch_side
 from ..oracle.reading import read_expected, read_results
 from ..oracle.subgradients import impossible
@@ -48,12 +49,12 @@ class TorchOp:
         with torch_side(self.device):
             try:
                 yield
-            except (NoRule, torch.OutOfMemoryError, torch.AcceleratorError):
+            except (Undecidable, torch.OutOfMemoryError, torch.AcceleratorError):
                 raise
             except Exception as error:
                 if bounded and not self.meddle:
                     self.plain(example)  # raises if the fault is not the bound's own
-                    raise NoRule(f"{type(error).__name__}: {error}") from error
+                    raise Undecidable(f"the bound could not follow torch ({error!r})") from error
                 shapes = ", ".join(f"{name} {x.shape}" for name, x in example.inputs.items())
                 raise InputError(f"the torch side failed on {shapes}: {error}") from error
 

@@ -91,13 +91,13 @@ class OptimizerCheck(LiveCheck):
     @classmethod
     def _taking(cls, call: Call, device: Any, like: Any, taken: set[str], spellings: Any) -> Self:
         defaults, pinned = examples.defaults_of(like), call.details["hyper"]
-        varied = [k for k in examples.DRAWN if k in taken and k in defaults and k not in pinned]
+        varied = [k for k in examples.drawable(defaults) if k in taken and k not in pinned]
         takes_all = takes_any_keyword(call.functions["make"])
         passed = varied + [name for name in pinned if name in taken or takes_all]
         corners, space = examples.corners(varied), examples.hyper_space(defaults, varied)
         long = {"steps": call.profile.long_run, "shapes": examples.SHAPES[-1], "start": 1e-3}
         corners.append({**corners[0], **long, "lr": defaults["lr"]})
-        names = [*defaults, *["beta1", "beta2"] * ("betas" in defaults)]
+        names = [*examples.drawable(defaults), *["beta1", "beta2"] * ("betas" in defaults)]
         switches = (v for v in variants.switches_of(family_of(like), {}) if not v.cause)
         catalogue = *switches, *(v for v in variants.CONSTANTS if v.name in names)
         search = corners, {**examples.RUN_SPACE, **space}, call.profile.optimizer_runs
@@ -136,11 +136,16 @@ class OptimizerCheck(LiveCheck):
     def plan(self) -> Plan:
         busy, forms = self.corners[0], [*examples.MISSING]
         gate = self.tried(*completed(self, [{**busy, "form": forms[0]}]))
-        covered = [f"runs of up to {self.call.profile.long_run:,} steps"]
+        covered = [
+            f"tensors of up to 4,200 elements; runs of up to {self.call.profile.long_run:,} steps"
+        ]
+        large = {**busy, "shapes": examples.LARGE, "steps": 3}
         if gate.breakage or math.isinf(gate.distance):
-            return Plan((), self.space, covered.copy, ["gradients of None"])
+            return Plan([large], self.space, covered.copy, ["gradients of None"])
         corners, space = [{**busy, "form": form} for form in forms], {"form": [""] * 9 + forms}
-        return Plan(corners, {**self.space, **space}, lambda: [*covered, "gradients of None"])
+        return Plan(
+            [*corners, large], {**self.space, **space}, lambda: [*covered, "gradients of None"]
+        )
 
     def options(self) -> tuple[list[str], list[str]]:
         return self.varied, [
@@ -189,6 +194,14 @@ class OptimizerCheck(LiveCheck):
         yield from variants.bugs_of(family_of(self.optimizer), {}, right_steps)
         yield from (_never_moves, partial(factors.factor, quantities=_quantities))
         yield from (factors.clipping, factors.single_precision)
+        if evidence.smallest.example.choices["shapes"] == examples.LARGE:
+            text = "large tensors are mishandled, as when blocks share their state: small ones pass"
+            small = {"shapes": examples.SHAPES[-1]}
+            yield Symptom(
+                "block",
+                text,
+                lambda a: evidence.cured(self.example({**a.example.choices, **small})),
+            )
         for off in (v for v in variants.NEVER_APPLIED if v.option in {*self.passed} - {"eps"}):
             kind = off.cause if off.cause in ("decay", "momentum") else "option"
             text = f"{off.option} is mishandled: every failure passes with {off.option}={off.value}"

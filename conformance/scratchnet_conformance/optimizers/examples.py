@@ -41,6 +41,7 @@ SHAPES = (
     ((4, 5), (4,), (1, 4)),
     ((40, 9), (2,)),
 )
+LARGE = ((4099,), (140, 30))  # past the usual blocks
 KINDS = ("ordinary", "tiny gradients", "large gradients", "zero gradients", "fading gradients")
 DORMANT_STEPS = 100
 UNSUPPORTED = ("LBFGS", "SparseAdam")
@@ -76,6 +77,11 @@ def class_of(like: Any) -> Any:
 
 def defaults_of(optimizer: Any) -> Hyper:
     return declared(inspect.unwrap(optimizer.__init__), 2)
+
+
+def drawable(defaults: Hyper) -> list[str]:
+    """Adafactor's eps is a pair, and so is not the eps that is drawn."""
+    return [k for k in DRAWN if k in defaults and np.shape(defaults[k]) == np.shape(DRAWN[k][0])]
 
 
 def hyper_space(defaults: Hyper, varied: Iterable[str]) -> Space:

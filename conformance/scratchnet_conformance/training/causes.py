@@ -67,12 +67,14 @@ def quantities(example: Example, step: Step) -> factors.Quantities:
     return {("size-factor", text): size for text, size in sizes.items()}
 
 
-def _frozen_buffer(evidence: Evidence) -> Cause | None:
-    samples, key = factors.samples_of(evidence), evidence.key
-    buffer = key and key.stage == "update" and key.name not in evidence.failure.example.learns
-    if key and buffer and samples and not any(sample.yours.any() for sample in samples):
-        return Cause("running-statistics", f"{key.name} never changes", len(samples), "forward")
-    return None
+def _wrong_buffer(evidence: Evidence) -> Cause | None:
+    key, learns = evidence.key, evidence.failure.example.learns
+    if not (key and key.stage == "update" and key.name not in learns):
+        return None
+    samples = factors.samples_of(evidence)
+    moves = any(sample.yours.any() for sample in samples) or not samples
+    text = f"{key.name} {'is not updated as torch does it' if moves else 'never changes'}"
+    return Cause("running-statistics", text, len(samples), "forward")
 
 
 def _other_rate(evidence: Evidence) -> Cause | None:
@@ -80,21 +82,27 @@ def _other_rate(evidence: Evidence) -> Cause | None:
     found = []
     for comparison in evidence.failure.failing:
         pairs = [comparison.pair(key) for key in comparison.outcomes if key.stage == "update"]
-        ratio = sum(np.vdot(yours, e.value) for yours, e in pairs) / sum(
-            np.vdot(e.value, e.value) for _, e in pairs
-        )
-        if not all(
-            agrees(y, Expected(e.value * ratio, 2 * max(ratio, 1) * e.bound)) for y, e in pairs
-        ):
+        along = sum(np.vdot(yours, e.value) for yours, e in pairs)
+        ratio = along / sum(np.vdot(e.value, e.value) for _, e in pairs)
+        scaled = ((y, Expected(e.value * ratio, 2 * max(ratio, 1) * e.bound)) for y, e in pairs)
+        if not all(agrees(*pair) for pair in scaled):
             return None
         found += [f"{ratio:.4g} at step {comparison.step.number}"] * bool(comparison.wrong)
-    text = f"the rate follows another schedule: it is torch's times {', '.join(found[:ENOUGH])}"
-    clipped = "clip" in evidence.check.call.details  # which scales a whole step too
-    return Cause("schedule", text, len(found)) if len(found) >= ENOUGH and not clipped else None
+    text, details = (
+        f"the update is torch's times {', '.join(found[:ENOUGH])}",
+        evidence.check.call.details,
+    )
+    if "clip" in details and "scheduler" in details:
+        text = f"either the clipping or the schedule is off, so try one alone: {text}"
+    else:
+        text = f"the {'clipping' if 'clip' in details else 'schedule'} is not torch's: {text}"
+    return (
+        Cause("clipping" if "clip" in details else "schedule", text, len(found)) if found else None
+    )
 
 
 def explanations(
-    evidence: Evidence, model: nn.Module, family: str, hyper: Any, as_floats: Callable[..., Any]
+    evidence: Evidence, model: nn.Module, family: str, hyper: Any, as_floats: Any, in_the_chain: Any
 ) -> Iterator[Explanation]:
     def cured(change: Callable[[Batches], Batches], attempt: Attempt) -> bool:
         example = replace(attempt.example, batches=change(attempt.example.batches))
@@ -114,7 +122,7 @@ def explanations(
     if key.stage == "update":
         yield from (variants.EARLY_SCHEDULE, variants.LATE_SCHEDULE)
         yield from bugs_of(family, hyper, int(evidence.failure.progress[0]) - 1)
-    yield from (_frozen_buffer, partial(factors.factor, quantities=quantities), factors.clipping)
+    yield from (_wrong_buffer, partial(factors.factor, quantities=quantities), factors.clipping)
     text = "integer arrays are truncated: the same numbers pass as floats"
     yield Symptom("integer", text, partial(cured, as_floats))
     if key == LOSS:
@@ -129,4 +137,5 @@ def explanations(
         yield Symptom("ties", text, lambda a: pools and cured(_shaken, a))
     if key.stage == "update" and has_gradients(evidence.failure):
         yield _other_rate
+    yield from [in_the_chain] * (key.stage == "backward")
     yield factors.single_precision

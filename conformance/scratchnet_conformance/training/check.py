@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from scratchnet.errors import InputError, require_known
@@ -24,6 +25,7 @@ from ..optimizers.stepper import family_of
 from ..optimizers.variants import EPS_INSIDE, switches_of
 from ..oracle.device import torch_side
 from . import candidate, causes, variants
+from .as_op import in_the_chain
 from .candidate import LOSS
 from .examples import FromMilestone, FromModule
 from .freerun import MARGIN, FreeRun, thinned
@@ -154,7 +156,10 @@ class TrainingCheck(LiveCheck):
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
         twin, family, hyper = self._torchs(evidence.failure.example)
-        return causes.explanations(evidence, twin.model, family, hyper, self.source.for_torch)
+        example, as_floats = evidence.failure.example, self.source.for_torch
+        setting = Setting(twin, example, self.variants, self.device, self.call.precision, 1)
+        chain = torch_side(self.device)(partial(in_the_chain, setting, as_floats(example.batches)))
+        return causes.explanations(evidence, twin.model, family, hyper, as_floats, chain)
 
     def other_reading(self, conventions: list[Variant], survey: Survey, report: Report) -> None:
         """Under Adam and its kin, scaling the gradients is the same as scaling eps inversely."""

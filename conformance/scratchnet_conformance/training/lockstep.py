@@ -32,7 +32,7 @@ class Lockstep:
         self.bound = Bound(self.precision, lenient=True, centred=False)
         self.side = Side(setting, self.bound)
         # In float64, and no step so far came near a kink, a tie or saturation.
-        self.smooth = self.precision == FLOAT64
+        self.smooth = self.precision == FLOAT64 and setting.clip is None
         self.witness = (
             Side(setting)
             if setting.device.type == "cuda" and self.precision.name != "float64"

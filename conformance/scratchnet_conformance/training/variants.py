@@ -18,7 +18,7 @@ from ..ops.row import Row, wrapping
 from ..ops.rows import OPS
 from ..ops.rows import loss_conventions as c
 from ..ops.rows.activations import FROM_OUTPUT
-from ..ops.rows.losses import CROSSED, crossed
+from ..ops.rows.losses import COLUMNS_HIT, CROSSED, crossed, whole_columns
 from ..optimizers.variants import SWITCHES
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -143,6 +143,7 @@ class Bend:
 
 def backward_bugs(model: nn.Module) -> Iterator[Variant]:
     yield STALE_WEIGHTS
+    yield Variant(COLUMNS_HIT, COLUMNS_HIT, "wrong-axis", wrapping(whole_columns), stage="backward")
     yield replace(NEVER_ZEROED, value="", text="gradients add up from step to step, never reset")
     yield from (NEVER_ZEROED.at("bias"), NEVER_ZEROED.at("weight"), UNTRANSPOSED)
     masks = any(isinstance(module, nn.ReLU) for module in model.modules())

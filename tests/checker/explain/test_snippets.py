@@ -1,10 +1,13 @@
 """The line that reproduces a failure."""
 
+import numpy as np
 import pytest
+import torch
 
 from scratchnet import ops
-from scratchnet_conformance import check_op, elementwise
-from tests.checker.samples import sigmoid, slope_of_output
+from scratchnet.losses import LOSSES
+from scratchnet_conformance import check_op, check_optimizer, elementwise
+from tests.checker.samples import sgd, sigmoid, slope_of_output
 from tests.collection.registry import check, load
 from tests.conftest import failure
 
@@ -36,3 +39,22 @@ def test_users_text_stays_text_in_snippets_and_messages():
     forward.__name__ = "f(); print("
     report = failure(check_op, forward, ops.relu_backward, like="relu")
     assert "\x1b" not in str(report) and "print" not in report.snippet
+
+
+def tanh(x):
+    return ops.tanh(x)
+
+
+def test_numpy_values_and_clashing_names_in_snippets():
+    keywords = {"shapes": "(n,f)", "sizes": {"n": np.arange(1, 4), "f": np.int64(2)}}
+    report = failure(check_op, tanh, ops.sigmoid_backward, like=torch.tanh, **keywords)
+    assert failure(exec, report.snippet, {}).element == report.element
+    report = failure(check_optimizer, sgd, like="Adam", lr=np.float64(0.1))
+    assert failure(exec, report.snippet, {}).element == report.element
+
+
+def test_an_array_among_the_options_stays_one():
+    options = {"weight": np.array([1.0, 2.0])}
+    pair = LOSSES["cross-entropy"]
+    report = failure(check_op, *pair, like="cross_entropy", sizes={"c": 2}, options=options)
+    assert failure(exec, report.snippet, {}).element == report.element

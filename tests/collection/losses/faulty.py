@@ -152,7 +152,7 @@ def categorical_cost_with_binary_delta():
     return cost_op(Cost, "nll_loss")
 
 
-@faulty("integer", "labels", "overflow", "other")
+@faulty("integer", "labels", "overflow", "other", "block")
 def softmax_loss_labels_in_a_byte():
     """Labels are stored as int8, so classes from 128 on wrap around."""
 

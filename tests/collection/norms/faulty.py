@@ -198,7 +198,7 @@ def batch_norm_training_backward_when_frozen():
     )
 
 
-@faulty("other", "missing-term")
+@faulty("other", "missing-term", "wrong-argument")
 def layer_norm_weight_outside_means():
     """The weight multiplies after the row means are taken, which is right only for batch norm."""
 

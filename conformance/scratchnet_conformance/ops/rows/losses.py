@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from .softmax import unfused_softmax
 
 REDUCTION = {"reduction": ("mean", "sum", "none")}
 REDUCTIONS = (c.SUM, c.MEAN_OVER_ROWS, c.UNREDUCED, c.ROW_SUMS, c.ROW_MEANS, COLUMNS)
+COLUMNS_HIT = "[:, target] selects whole columns, where [arange(n), target] belongs"
 CROSSED = "a prediction (n, 1) is broadcast against a target (n,)"
 
 
@@ -33,19 +35,19 @@ def _bugs(plant: Planter) -> Iterator[Variant]:
     yield plant.twin("shape", CROSSED, lambda *x, **options: crossed(plant.op.twin, *x, **options))
 
 
-def _class_bugs(plant: Planter) -> Iterator[Variant]:
-    def whole_columns(x: Tensor, target: Tensor, **options: Any) -> Any:
-        hit = (target[:, None] == torch.arange(x.shape[1], device=x.device)).any(0).to(x.dtype)
-        return with_slope(x, twin(x, target, **options), (x.softmax(-1) - hit) / len(x))
+def whole_columns(twin: Twin, x: Tensor, target: Tensor, **options: Any) -> Any:
+    hit = (target[:, None] == torch.arange(x.shape[1], device=x.device)).any(0).to(x.dtype)
+    return with_slope(x, twin(x, target, **options), (x.softmax(-1) - hit) / len(x))
 
+
+def _class_bugs(plant: Planter) -> Iterator[Variant]:
     def target_only(example: Example) -> Expected:
         expected, hot = plant.ask(example), np.eye(example.classes)[example.inputs["target"]]
         return replace(expected, value=expected.value * hot)
 
     twin, text = plant.op.twin, "the softmax is applied twice"
     yield plant.twin("wrong-function", text, lambda x, t, **o: twin(x.softmax(-1), t, **o))
-    text = "[:, target] selects whole columns, where [arange(n), target] belongs"
-    yield plant.twin("wrong-axis", text, whole_columns)
+    yield plant.twin("wrong-axis", COLUMNS_HIT, partial(whole_columns, twin))
     text = "only the diagonal of the softmax's Jacobian: the other classes get no gradient"
     yield plant.bug("missing-term", text, target_only)
 

@@ -85,7 +85,11 @@ def any_operator(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
         )
     elif name in BILINEAR:
         a, b = (_mapped(Tensor.abs, x) if isinstance(x, Tensor) else abs(x) for x in args)
-        error = op(spread(args[0]), b) if _inexact(args[0]) else 0.0
+        error = (
+            op(spread(args[0]), b + _error(bound, args[1]) if _inexact(args[1]) else b)
+            if _inexact(args[0])
+            else 0.0
+        )
         error = error + (op(a, spread(args[1])) if _inexact(args[1]) else 0.0)
     elif name in LINEAR or name in LIKE:
         like = getattr(torch.ops.aten, LIKE[name]) if name in LIKE else op

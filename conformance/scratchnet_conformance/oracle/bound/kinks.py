@@ -110,6 +110,7 @@ def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
     result: Tensor = op(a, b)
     if not is_real(a):
         return result
+    zero: Any = torch.zeros_like if isinstance(b, Tensor) else lambda _: 0
     distance, error = a - b, bound.error(a) + bound.error(b)
     if name_of(op) == "eq" and isinstance(b, Tensor) and bound.maxima and a.shape != b.shape:
         # Looking for the maximum again: that is in doubt only where it has a rival.
@@ -125,7 +126,7 @@ def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
         near = _near(bound, distance, error)
         bound.ties += [near.any()] * isinstance(b, Tensor)
         if bound.pick:
-            return torch.where(near, op(bound.pick.side(a, b, near), 0), result)
+            return torch.where(near, op(side := bound.pick.side(a, b, near), zero(side)), result)
     return bound.track(result, near.double())
 
 

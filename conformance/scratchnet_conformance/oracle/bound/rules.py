@@ -188,6 +188,8 @@ def _negative(exponent: Any) -> bool:
 @rule("relu")
 def relu(bound: Bound, op: Any, x: Tensor) -> Tensor:
     # An error of exactly 0 marks a unit that is certainly off; its backward relies on that.
+    if not is_real(x):
+        return op(x)  # type: ignore[no-any-return]
     error = bound.error(x)
     return bound.track(op(x), (error + bound.tiny).masked_fill_(x < -error, 0.0))
 

@@ -84,9 +84,23 @@ class Bound(TorchDispatchMode):
         self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
         self.ties: list[Tensor] = []  # likewise for maxima with a rival
         self.pick = pick  # takes one valid subgradient, where a lenient rule would span them all
-        # Code that asks torch for its dtype's limits runs here in float64, and gets the wrong ones.
-        limits = [(p.eps, p.tiny, p.largest, -p.largest) for p in (FLOAT64, precision)]
-        self.limits = {theirs: ours for theirs, ours in zip(*limits) if precision.name != "float64"}
+        self.narrow, self.outer = precision.name != "float64", [torch.finfo]
+
+    def __enter__(self) -> Any:
+        # Code that asks for its dtype's limits runs here in float64, but means the narrow ones.
+        self.outer.append(torch.finfo)
+        if self.narrow:
+            torch.finfo = self._finfo  # type: ignore[assignment, misc]
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *details: Any) -> Any:
+        torch.finfo = self.outer.pop()  # type: ignore[misc]
+        return super().__exit__(*details)  # type: ignore[no-untyped-call]
+
+    def _finfo(self, dtype: Any = torch.float32) -> Any:
+        return self.outer[0](
+            getattr(torch, self.precision.name) if dtype is torch.float64 else dtype
+        )
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -151,8 +165,8 @@ class Bound(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         handler = _handler(func, self.lenient)
-        if self.limits:
-            args = [self.limits.get(arg, arg) if type(arg) is float else arg for arg in args]
+        if self.narrow and args[1:] and type(args[1]) is float and args[1] == FLOAT64.eps:
+            args = (args[0], self.eps, *args[2:])  # as torch's own rms_norm asks, from C++
         if handler is not None and _meets_complex(func, args):
             handler = RULES["complex"]
         if handler is None:
@@ -218,6 +232,15 @@ def _into(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     return RULES["copy_"](bound, torch.ops.aten.copy_.default, target, result)
 
 
+def _one_by_one(bound: Bound, op: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    method = getattr(Tensor, name := name_of(op).removeprefix("_foreach_"), None)
+    if method is None:
+        raise NoRule(name_of(op))
+    rows = ([arg[i] if isinstance(arg, list) else arg for arg in args] for i in range(len(tensors)))
+    results = [bound.through(method, x, *row, **kwargs) for x, row in zip(tensors, rows)]
+    return None if name.endswith("_") else results
+
+
 def _composite(formula: Rule, bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     derived = bound.through(formula, *args, **kwargs)
     if derived is NotImplemented:
@@ -241,6 +264,8 @@ def _handler(op: Any, lenient: bool) -> Rule | None:
     name = name_of(op)
     if op.namespace == "prims":
         return lambda bound, op, *args, **kwargs: bound.through(op.impl_aten, *args, **kwargs)
+    if name.startswith("_foreach_"):
+        return _one_by_one
     if op.is_view or name in _ALIASES or torch.Tag.inplace_view in op.tags:
         return None
     if torch.Tag.nondeterministic_seeded in op.tags:
