@@ -8,8 +8,8 @@ jobs:
   replay:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install jinja2 numpy pytest rich safetensors threadpoolctl typer
@@ -17,7 +17,7 @@ jobs:
         env:
           SCRATCHNET: ${{ vars.SCRATCHNET }}
       - run: pytest --scratchnet-replay=baseline --scratchnet-report=report.html
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: failure()
         with:
           name: report
