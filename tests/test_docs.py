@@ -5,14 +5,15 @@ import shlex
 import sys
 import types
 
+import numpy as np
 import pytest
 
-from scratchnet_conformance import Mismatch
+from scratchnet_conformance import Mismatch, check_op
 from scratchnet_conformance.ops.rows import OPS
 from scratchnet_conformance.run.live import CONVENTIONS
 from tests.conftest import ROOT, command, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -63,3 +64,28 @@ def test_links_lead_somewhere():
 def test_every_op_and_convention_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in (*OPS, *CONVENTIONS) if not re.search(f"`{name}[`=]", text)] == []
+
+
+def test_the_row_in_the_manual_is_all_that_an_op_takes(monkeypatch):
+    exec("".join(blocks(ROOT / "docs" / "method.md", "python")), names := {})
+    monkeypatch.setitem(OPS, "outer", names["outer"])
+
+    def verdict(sign=1, order=1):
+        def backward(g, cache):
+            return sign * g @ cache[1][::order], sign * cache[0] @ g
+
+        try:
+            return check_op(lambda a, b: (sign * np.outer(a, b), (a, b)), backward, like="outer")
+        except Mismatch as mismatch:
+            return mismatch.report
+
+    assert verdict().passed and verdict(sign=-1).accept == ["negated"]
+    assert verdict(order=-1).cause.text == "b is reversed"
+
+
+def test_the_pass_in_the_manual(capsys):
+    page = ROOT / "docs" / "checking.md"
+    exec(blocks(page, "python")[0], {})
+    texts = capsys.readouterr().out, page.read_text()
+    printed, shown = (re.sub(r"\d+ examples, .* visible", "", text) for text in texts)
+    assert printed in shown
