@@ -98,7 +98,7 @@ def _examine(check: LiveCheck, report: Report) -> None:
     if conventions and report.passed:
         report.verdict, report.headline = "convention", meanings
         report.fails_on = f"It differs from torch in nothing else. Pass accept={report.accept!r}."
-        check.other_reading(conventions, found, report)
+        check.other_reading(conventions, report)
     elif conventions:
         report.notes.append(f"this is after allowing that {meanings} (accept={report.accept!r}).")
     elif report.passed and not check.literal:

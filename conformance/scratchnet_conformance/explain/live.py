@@ -76,7 +76,7 @@ class LiveCheck(Check):
     def conventions(self, failure: Attempt) -> Iterable[Variant]:
         """Those that might account for this failure."""
 
-    def other_reading(self, conventions: list[Variant], survey: Survey, report: Report) -> None:
+    def other_reading(self, conventions: list[Variant], report: Report) -> None:
         """Say so in the report, if a fault would give the same numbers as these conventions."""
 
     def where(self, evidence: Evidence) -> str:

@@ -48,14 +48,13 @@ class OpCheck(LiveCheck):
     def of(cls, call: Call, device: Any) -> "OpCheck":
         check = cls._posed(call, device, pose(call))
         posed, forward = check.posed, call.functions["forward"]
-        if takes_any_keyword(forward) and posed.name and not check.given:
+        if takes_any_keyword(forward) and posed.name:
             read = tuple(k for k in posed.row.keywords if k not in posed.pinned and check._reads(k))
             posed = replace(posed, varied=read, passed=tuple(dict.fromkeys(read + posed.passed)))
-        if not posed.name and not check.given and posed.row.inputs[0].kind == "real":
-            logits = posed.row.inputs[0].axes and check.op.takes_logits(
-                check._at(examples.roomy(posed))
-            )
-            posed = replace(posed, row=replace(posed.row, logits=bool(logits)))
+        first = posed.row.inputs[0]
+        if first.axes and first.kind == "real" and not (posed.name or check.given):
+            logits = check.op.takes_logits(check._at(examples.roomy(posed)))
+            posed = replace(posed, row=replace(posed.row, logits=logits))
         return check if posed is check.posed else cls._posed(call, device, posed)
 
     @classmethod
@@ -69,8 +68,8 @@ class OpCheck(LiveCheck):
     def _reads(self, option: str) -> bool:
         """Whether a forward that takes any keyword does anything with this one."""
         posed, values = self.posed, self.posed.row.keywords[option]
-        if option in posed.varied or not values[1:]:
-            return option in posed.varied
+        if option in posed.varied or self.given or not values[1:]:
+            return option in (*posed.varied, *(self.given or ()))
         more = replace(posed, varied=(*posed.varied, option), passed=(*posed.passed, option))
         other = self._posed(self.call, self.device, more)
         return other.reacts(other._at(examples.roomy(posed) | {option: values[1]}), option)
@@ -99,9 +98,8 @@ class OpCheck(LiveCheck):
     def plan(self) -> Plan:
         def cost(choices: Choices) -> float:
             try:
-                return self.op.cost(example := self._at(choices)) + candidates_cost(
-                    self.run(example)
-                )
+                example = self._at(choices)
+                return self.op.cost(example) + candidates_cost(self.run(example))
             except InputError:  # torch takes no such size
                 return 0.0
 
@@ -142,11 +140,7 @@ class OpCheck(LiveCheck):
         fixed = {*self.posed.passed, *self.posed.pinned}
         if not any(variant.group == "guard" for variant in self.variants):
             fixed.add(DIFFERENTIATED.name)
-        return [
-            convention
-            for convention in self.catalogue
-            if convention.sought and convention.name not in fixed
-        ]
+        return [c for c in self.catalogue if c.sought and c.name not in fixed]
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
         return Causes(self, self.posed, self.op, evidence)

@@ -62,34 +62,28 @@ class OptimizerCheck(LiveCheck):
         for name in pinned:
             require_known(name, defaults, f"hyperparameter of {like.__name__}:")
         spellings = spellings_in(keywords, defaults)
+        known, what = (
+            [*defaults, *chain(*spellings.values())],
+            f"parameter of make, for {like.__name__}:",
+        )
         for name in (k for k, default in keywords.items() if default is Parameter.empty):
-            require_known(
-                name,
-                [*defaults, *chain(*spellings.values())],
-                f"parameter of make, for {like.__name__}:",
-            )
-        taken = {*keywords, *spellings}
-        check = cls._taking(call, device, like, {*taken, *["lr"] * takes_all}, spellings)
-        if not takes_all or check.given:
-            return (
-                check
-                if not takes_all
-                else cls._taking(call, device, like, {*check.passed, *check.given}, spellings)
-            )
-        # Of the others, those that it does anything with.
-        every = cls._taking(call, device, like, {*defaults}, spellings)
-        busy = completed(every, every.corners[:1])[0]
-        for name in (name for name in every.varied if name not in check.varied):
-            example = every.example(
-                {**busy, name: examples.DRAWN[name][0], "kind": "fading gradients"}
-            )
-            passed = [*dict.fromkeys([*check.passed, name])]
-            if every.reacts(replace(example, passed=passed, rates=()), name):
-                check = cls._taking(call, device, like, {*passed}, spellings)
-        return check
+            require_known(name, known, what)
+        taking, given = (
+            partial(cls._taking, call, device, like, spellings),
+            call.details.get("example"),
+        )
+        taken = {*keywords, *spellings, *(["lr", *(given or ())] if takes_all else ())}
+        if takes_all and not given:  # it also takes those that it does anything with
+            own, every = taking(taken).passed, taking({*defaults})
+            busy = {**completed(every, every.corners)[0], "kind": "fading gradients"}
+            for name in every.varied:
+                example = every.example(busy | {name: examples.DRAWN[name][0]})
+                example = replace(example, passed=[*own, name], rates=())
+                taken |= {name} if name not in own and every.reacts(example, name) else set()
+        return taking(taken)
 
     @classmethod
-    def _taking(cls, call: Call, device: Any, like: Any, taken: set[str], spellings: Any) -> Self:
+    def _taking(cls, call: Call, device: Any, like: Any, spellings: Any, taken: set[str]) -> Self:
         defaults, pinned = examples.defaults_of(like), call.details["hyper"]
         varied = [k for k in examples.drawable(defaults) if k in taken and k not in pinned]
         takes_all = takes_any_keyword(call.functions["make"])
@@ -101,18 +95,8 @@ class OptimizerCheck(LiveCheck):
         switches = (v for v in variants.switches_of(family_of(like), {}) if not v.cause)
         catalogue = *switches, *(v for v in variants.CONSTANTS if v.name in names)
         search = corners, {**examples.RUN_SPACE, **space}, call.profile.optimizer_runs
-        return cls(
-            call,
-            candidate.run,
-            *search,
-            device,
-            catalogue,
-            like,
-            defaults,
-            varied,
-            passed,
-            spellings,
-        )
+        own = like, defaults, varied, passed, spellings
+        return cls(call, candidate.run, *search, device, catalogue, *own)
 
     def example(self, choices: Choices) -> Example:
         hyper, given = options_of(self.variants), dict(self.given or {})
@@ -136,16 +120,12 @@ class OptimizerCheck(LiveCheck):
     def plan(self) -> Plan:
         busy, forms = self.corners[0], [*examples.MISSING]
         gate = self.tried(*completed(self, [{**busy, "form": forms[0]}]))
-        covered = [
-            f"tensors of up to 4,200 elements; runs of up to {self.call.profile.long_run:,} steps"
-        ]
-        large = {**busy, "shapes": examples.LARGE, "steps": 3}
+        covered = [f"tensors of up to 4,200 elements; runs of {self.call.profile.long_run:,} steps"]
+        corners, name = [{**busy, "shapes": examples.LARGE, "steps": 3}], "gradients of None"
         if gate.breakage or math.isinf(gate.distance):
-            return Plan([large], self.space, covered.copy, ["gradients of None"])
-        corners, space = [{**busy, "form": form} for form in forms], {"form": [""] * 9 + forms}
-        return Plan(
-            [*corners, large], {**self.space, **space}, lambda: [*covered, "gradients of None"]
-        )
+            return Plan(corners, self.space, covered.copy, [name])
+        corners += [{**busy, "form": form} for form in forms]
+        return Plan(corners, {**self.space, "form": [""] * 9 + forms}, lambda: [*covered, name])
 
     def options(self) -> tuple[list[str], list[str]]:
         return self.varied, [

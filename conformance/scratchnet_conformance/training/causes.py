@@ -16,7 +16,7 @@ from ..engine.attempt import EVIDENCE_STEPS, Attempt
 from ..explain import factors
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom
 from ..optimizers.variants import bugs_of
-from . import variants
+from . import clipping, variants
 from .candidate import LOSS
 from .examples import Batches
 from .variants import CROSSING, backward_bugs
@@ -118,7 +118,7 @@ def explanations(
     elif key.stage == "backward" or not has_gradients(evidence.failure):
         yield from (*backward_bugs(model), *variants.accumulation_bugs(False))
     if key != LOSS and "clip" in evidence.check.call.details:
-        yield from (variants.UNCLIPPED, variants.CLIPPED_SINGLY, variants.CLIPPED_BY_VALUE)
+        yield from clipping.BUGS
     if key.stage == "update":
         yield from (variants.EARLY_SCHEDULE, variants.LATE_SCHEDULE)
         yield from bugs_of(family, hyper, int(evidence.failure.progress[0]) - 1)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from scratchnet.errors import InputError, require_known
 
 from ..core.call import Call
@@ -58,19 +60,14 @@ class TrainingCheck(LiveCheck):
     def example(self, choices: Choices) -> Example:
         return self.source.example({**choices, **(self.given or {})})
 
+    def _setting(self, example: Example) -> Setting:
+        twin, details = self.source.twin(example.choices), self.call.details
+        recipe = len(example.batches), details.get("scheduler"), details.get("clip")
+        return Setting(twin, example, self.variants, self.device, self.call.precision, *recipe)
+
     def _follow(self, example: Example, freely: bool) -> tuple[Reference, Lockstep, FreeRun | None]:
         with torch_side(self.device):
-            twin, steps = self.source.twin(example.choices), len(example.batches)
-            setting = Setting(
-                twin,
-                example,
-                self.variants,
-                self.device,
-                self.call.precision,
-                steps,
-                *map(self.call.details.get, ("scheduler", "clip")),
-            )
-            lockstep = Lockstep(setting)
+            lockstep = Lockstep(setting := self._setting(example))
             free = FreeRun(setting, example.choices["seed"]) if freely else None
         batches = iter(self.source.for_torch(example.batches))
 
@@ -78,6 +75,8 @@ class TrainingCheck(LiveCheck):
         def expected(step: Step) -> Expectations | None:
             try:
                 found = lockstep.expected(step, batch := next(batches))
+            except (torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
             except (RuntimeError, IndexError, ValueError) as error:
                 raise InputError(f"the torch side failed at step {step.number}: {error}") from error
             if free and found and not (loss := step.results[LOSS]).ndim:
@@ -91,7 +90,7 @@ class TrainingCheck(LiveCheck):
 
     def tried(self, choices: Choices) -> Attempt:
         example = self.example(choices)
-        reference, lockstep, free = self._follow(example, "free run" in example.choices)
+        reference, lockstep, free = self._follow(example, example.choices.get("free run", False))
         attempt = self.attempt(example, reference)
         attempt.torch_side_off = lockstep.torch_side_off
         if any(
@@ -124,11 +123,8 @@ class TrainingCheck(LiveCheck):
         return twin, family_of(optimizer), {} if groups[1:] else groups[0]
 
     def conventions(self, failure: Attempt) -> Iterable[Variant]:
-        (twin, family, hyper), example, key = (
-            self._torchs(failure.example),
-            failure.example,
-            failure.culprit,
-        )
+        example, key = failure.example, failure.culprit
+        twin, family, hyper = self._torchs(example)
         layouts = [*DENSE_LAYOUTS, *[ONE_HOT] * bool(example.classes)]
         layouts += [CHANNELS_LAST] * (example.batches[0][0].ndim == 4)
         if key is None:
@@ -149,35 +145,32 @@ class TrainingCheck(LiveCheck):
         yield example
         others = (f.choices for f in survey.failures if f.choices != example.choices)
         yield from map(self.example, list(others)[:2])
-        if failure.failing and len(example.batches[int(failure.progress[0]) - 1][0]) < len(
-            example.batches[0][0]
-        ):
+        rows = [len(x) for x, _ in example.batches]
+        if failure.failing and rows[int(failure.progress[0]) - 1] < rows[0]:
             yield replace(example, batches=causes.more_short_ones(example.batches))
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
         twin, family, hyper = self._torchs(evidence.failure.example)
         example, as_floats = evidence.failure.example, self.source.for_torch
-        setting = Setting(twin, example, self.variants, self.device, self.call.precision, 1)
+        with torch_side(self.device):
+            setting = self._setting(example)
         chain = torch_side(self.device)(partial(in_the_chain, setting, as_floats(example.batches)))
         return causes.explanations(evidence, twin.model, family, hyper, as_floats, chain)
 
-    def other_reading(self, conventions: list[Variant], survey: Survey, report: Report) -> None:
+    def other_reading(self, conventions: list[Variant], report: Report) -> None:
         """Under Adam and its kin, scaling the gradients is the same as scaling eps inversely."""
-        example, gradients = (
-            self.example(*completed(self, self.corners[:1])),
-            [t for t in report.tensors if t.stage == "backward"],
-        )
-        if EPS not in conventions or any(tensor.status == "ok" for tensor in gradients):
+        yielded = any(t.stage == "backward" and t.status == "ok" for t in report.tensors)
+        if EPS not in conventions or yielded:
             return
+        example = self.example(*completed(self, self.corners[:1]))
         eps = value_of(EPS, self.variants)
         scale = self._torchs(example)[2].get("eps", math.nan) / eps
         scale **= 0.5 if EPS_INSIDE in self.variants else 1
         other = f"your gradients are {scale:.4g} times torch's, which this optimiser hides"
         other += ". Yield the gradients to tell which"
         sizes = causes.quantities(example, Step(1)).values()
-        if eps != float(f"{eps:.0e}") or any(
-            abs(math.log(size * scale**sign)) < 1e-3 for size in sizes for sign in (1, -1)
-        ):
+        a_size = {f"{size:.3g}" for size in sizes} & {f"{scale:.3g}", f"{1 / scale:.3g}"}
+        if a_size or eps != float(f"{eps:.0e}"):
             report.verdict, report.headline = "undecided", f"either {report.headline}, or {other}"
             report.fails_on = ""
         else:

@@ -33,11 +33,8 @@ class Lockstep:
         self.side = Side(setting, self.bound)
         # In float64, and no step so far came near a kink, a tie or saturation.
         self.smooth = self.precision == FLOAT64 and setting.clip is None
-        self.witness = (
-            Side(setting)
-            if setting.device.type == "cuda" and self.precision.name != "float64"
-            else None
-        )
+        checks_torch = setting.device.type == "cuda" and self.precision.name != "float64"
+        self.witness = Side(setting) if checks_torch else None
         self.torch_side_off = ""
         self.ties, self.aliases = Ties(setting), setting.example.aliases
         self.totals: dict[str, Tensor] = {}
@@ -111,7 +108,7 @@ class Lockstep:
             move = before[name].neg_().add_(p.detach())
             found[Key("update", name)] = bound.track(move, bound.error(p).clone())
         expected = read_expected(bound, found)
-        if kinked and not clipped:
+        if kinked and not clipped and not any(variant.cause for variant in self.variants):
             expected |= self.ties.refuted(step, batch, expected)
         if self.witness and step.before and not self.torch_side_off:
             self.witness.load(step.before)

@@ -23,15 +23,8 @@ from ..core.variant import Variants, options_of, value_of
 from ..optimizers.stepper import Stepper
 from ..optimizers.variants import FIXED_RATE
 from ..oracle.bound import Bound
-from .variants import (
-    CLIPPED_BY_VALUE,
-    CLIPPED_SINGLY,
-    EARLY_SCHEDULE,
-    LATE_SCHEDULE,
-    UNCLIPPED,
-    WRONG_SLOPE,
-    loss_under,
-)
+from . import clipping
+from .variants import EARLY_SCHEDULE, LATE_SCHEDULE, WRONG_SLOPE, loss_under
 
 
 @dataclass(frozen=True)
@@ -106,31 +99,9 @@ class Side:
     def gradients(self) -> dict[str, Tensor]:
         return {name: p.grad for name, p in self.trained.items() if p.grad is not None}
 
-    @torch.no_grad()
     def clip(self) -> None:
-        if self.limit is None or UNCLIPPED in self.variants:
-            return
-        learning = [p for p in self.trained.values() if p.grad is not None]
-        with self.tracking:
-            for p in learning:
-                p.grad = p.grad.clone()  # type: ignore[union-attr]  # the unclipped one may be compared
-        if callable(self.limit):
-            with self.tracking:
-                self.limit(learning)
-            return
-        grads = list(self.gradients.values())
-        for group in [[g] for g in grads] if CLIPPED_SINGLY in self.variants else [grads]:
-            with self.tracking:
-                norm = torch.stack([g.square().sum() for g in group]).sum().sqrt()
-                torchs, exact = ((self.limit / (norm + guard)).clamp(max=1) for guard in (1e-6, 0))
-            for g in group:
-                gap = (g * (torchs - exact)).abs()  # torch's guard, which sound code may leave out
-                with self.tracking:
-                    g.clamp_(
-                        -self.limit, self.limit
-                    ) if CLIPPED_BY_VALUE in self.variants else g.mul_(torchs)
-                if self.bound:
-                    self.bound.error(g).add_(gap)
+        learning = [self.trained[name] for name in self.gradients]
+        clipping.clip(learning, self.limit, self.variants, self.bound)
 
     def update(self) -> None:
         self.stepper.step()

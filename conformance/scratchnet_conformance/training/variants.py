@@ -73,15 +73,9 @@ UNTRANSPOSED = _bug("transpose", "the backward uses a square weight the wrong wa
 NEVER_ZEROED = _bug("leftover-state", "the {value} gradients add up from step to step, never reset")
 WRONG_SLOPE = _bug("wrong-function", "wrong slope")  # its value is a Bend
 
-EARLY_SCHEDULE, LATE_SCHEDULE, UNCLIPPED, CLIPPED_SINGLY, CLIPPED_BY_VALUE = (
-    Variant(text, text, cause, stage="update")  # type: ignore[arg-type]
-    for cause, text in (
-        ("schedule", "the schedule is one step ahead"),
-        ("schedule", "the schedule is one step behind"),
-        ("clipping", "the gradients are never clipped"),
-        ("clipping", "each tensor is clipped to the norm on its own, not all together"),
-        ("clipping", "each element is clipped, not the norm"),
-    )
+EARLY_SCHEDULE, LATE_SCHEDULE = (
+    Variant(way, f"the schedule is one step {way}", "schedule", stage="update")
+    for way in ("ahead", "behind")
 )
 
 

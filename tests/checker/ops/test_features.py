@@ -159,7 +159,9 @@ def test_options_under_other_names_are_varied(forward):
     def backward(g, y):
         return ops.softmax_backward(g, ops.OutputCache(y))
 
-    assert failure(check_op, forward, backward, like="softmax").cause.kind == "ignored-option"
+    report = failure(check_op, forward, backward, like="softmax")
+    assert report.cause.kind == "ignored-option"
+    assert failure(exec, report.snippet, {"forward": forward, "backward": backward}).element
 
 
 def test_keywords_that_are_swallowed_are_named_as_left_alone():

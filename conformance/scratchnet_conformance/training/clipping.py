@@ -1,0 +1,49 @@
+"""Clips gradients on the torch side, as `clip=` asks or as a bug would."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.variant import Variant, Variants
+from ..oracle.bound import Bound
+
+NEVER, SINGLY, BY_VALUE, ALWAYS = BUGS = tuple(
+    Variant(text, text, "clipping", stage="update")
+    for text in (
+        "the gradients are never clipped",
+        "each tensor is clipped to the norm on its own, not all together",
+        "each element is clipped, not the norm",
+        "short gradients are stretched to the limit too",
+    )
+)
+GUARD = 1e-6  # torch adds it to the norm; sound code may leave it out
+
+
+@torch.no_grad()
+def clip(params: list[Tensor], limit: Any, variants: Variants, bound: Bound | None) -> None:
+    tracking: Any = bound or nullcontext()
+    if limit is None or NEVER in variants:
+        return
+    with tracking:
+        # Copies, since the candidate's may be from before the clipping.
+        grads = [p.grad.clone() for p in params if p.grad is not None]
+        for p, gradient in zip(params, grads, strict=True):
+            p.grad = gradient.clamp_(-limit, limit) if BY_VALUE in variants else gradient
+        if callable(limit):
+            limit(params)
+    if callable(limit) or BY_VALUE in variants:
+        return
+    most = math.inf if ALWAYS in variants else 1
+    for group in [[g] for g in grads] if SINGLY in variants else [grads]:
+        with tracking:
+            norm = torch.stack([g.square().sum() for g in group]).sum().sqrt()
+            torchs, exact = ((limit / (norm + guard)).clamp(max=most) for guard in (GUARD, 0))
+        for g in group:
+            gap = (g * (torchs - exact)).abs()
+            with tracking:
+                g.mul_(torchs)
+            if bound:
+                bound.error(g).add_(gap)
