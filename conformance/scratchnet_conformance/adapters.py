@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -140,19 +141,18 @@ def layer(
             else _read(instance, backward)(upstream)
         )
 
-    def run(arrays: Sequence[Array], options: dict[str, Any]) -> tuple[Any, Any]:
+    def run(used: bool, /, *arrays: Array, **options: Any) -> Any:
         instance = new([a.copy() for a in arrays[len(arrays) - len(params) :]], options)
-        if reused:
+        if used:
             with suppress(Exception):  # the real pass reports it, in its place
                 other = forward_on(instance, [np.flip(array).copy() for array in arrays])
                 backward_on(instance, np.ones_like(other))
                 for path in grads:
                     _write(instance, path, np.zeros_like(_read(instance, path)))
-        return instance, forward_on(instance, arrays)
+        return forward_on(instance, arrays), instance
 
     def forward_pass(*arrays: Array, **options: Any) -> Any:
-        instance, result = run(arrays, options)
-        return result, instance
+        return run(reused, *arrays, **options)
 
     def backward_pass(upstream: Array, instance: Any) -> Any:
         instance = copy.deepcopy(instance)  # so that it may accumulate, or use up its cache
@@ -164,6 +164,7 @@ def layer(
         return forward_on(instance, arrays), instance
 
     vars(forward_pass)["again"] = again  # shows whether the object draws a new mask each time
+    vars(forward_pass)["on_a_new_object"] = partial(run, False)  # shows stale state
     return _with_keywords(forward_pass, (make, len(params))), backward_pass
 
 

@@ -17,6 +17,13 @@ def cast(value: Any, dtype: str) -> Any:
     return np.asarray(value, dtype) if real else value
 
 
+def viewed(array: Array, view: str) -> Array:
+    """The same numbers, lying otherwise in memory."""
+    if view == "columns" and array.ndim > 1:
+        return np.asfortranarray(array)
+    return np.repeat(array, 2, axis=-1)[..., ::2] if view and array.ndim else array
+
+
 def to_numpy(value: Any) -> Array | None:
     """A private copy of whatever holds numbers, a CuPy array or a CUDA tensor too."""
     if not isinstance(value, (np.ndarray, np.generic)) and hasattr(value, "__dlpack__"):

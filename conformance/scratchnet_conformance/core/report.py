@@ -16,7 +16,7 @@ CauseKind = Literal[
     "momentum", "memory-order", "integer", "lost-precision", "overflow", "option", "labels",
     "dropped-batch", "mutation", "leftover-state", "shape", "mask", "kink", "ties",
     "repeated-indices", "block", "rank", "broadcasting", "schedule", "accumulation", "zeros",
-    "threshold", "convention",
+    "threshold", "indexing", "convention",
 ]  # fmt: skip
 
 

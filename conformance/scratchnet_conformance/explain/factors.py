@@ -1,8 +1,8 @@
 """Explanations that need only the numbers: a factor, or a limit at which values were cut off."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ from scratchnet.ops import Array
 
 from ..core.candidate import Step
 from ..core.example import Example
-from ..core.expected import Expected, agrees, distance, shares
-from ..core.precision import FLOAT32, FLOAT64
+from ..core.expected import Expected, agrees, shares
 from ..core.report import Cause, CauseKind
 from .diagnosis import ENOUGH, Evidence
 
+LARGEST_COUNT, MOST_ELEMENTS = 400, 50
 # Numbers that a factor might be, by the kind of cause and their name.
 Quantities = Mapping[tuple[CauseKind, str], float]
 
@@ -33,7 +33,7 @@ def samples_of(evidence: Evidence) -> list[Sample]:
         Sample(*comparison.pair(evidence.key), attempt.example, comparison.step)
         for attempt in evidence.attempts
         for comparison in evidence.comparisons(attempt)
-        if evidence.key
+        if evidence.key and np.isfinite(comparison.expected[evidence.key].value).any()
     ]
     shaped = all(sample.yours.shape == sample.expected.value.shape for sample in samples)
     wrong = sum(not agrees(sample.yours, sample.expected) for sample in samples)
@@ -69,9 +69,14 @@ def factor(evidence: Evidence, quantities: Callable[[Example, Step], Quantities]
     named, suspects = None, [quantities(sample.example, sample.step) for sample in samples]
     for (kind, suspect), power in ((s, p) for s in suspects[0] for p in (-1, 1)):
         numbers = [own.get((kind, suspect), math.nan) for own in suspects]
-        if all(n and _fits(s, n**power) for s, n in zip(samples, numbers)):
+        if any(numbers) and all(_fits(s, n and n**power) for s, n in zip(samples, numbers)):
             text = f"{name} is torch's {'divided by' if power < 0 else 'times'} {suspect}"
-            if kind == "size-factor" and "√" not in suspect and not {"-", "/"} & {*suspect}:
+            if (
+                kind == "size-factor"
+                and "√" not in suspect
+                and not {"-", "/"} & {*suspect}
+                and "over" not in suspect
+            ):
                 text += ": a mean where a sum belongs" if power < 0 else ": a sum for a mean"
             named = Cause(kind, text, len(samples))
             break
@@ -111,31 +116,18 @@ def clipping(evidence: Evidence) -> Cause | None:
     return None
 
 
-def _systematic(samples: Sequence[Sample]) -> bool:
-    """Rounding is noise. An error that follows the value, or the last step's error, is not."""
-
-    def follows(pairs: Iterable[tuple[Array, Array]]) -> bool:
-        alike = [
-            (a.ravel(), b.ravel()) for a, b in pairs if a.shape == b.shape and a.any() and b.any()
-        ]
-        cosines = [a @ b / (np.linalg.norm(a) * np.linalg.norm(b)) for a, b in alike]
-        return bool(cosines) and abs(float(np.mean(cosines))) > 0.8
-
-    errors = [sample.yours - sample.expected.value for sample in samples]
-    return follows(pairwise(errors)) or follows(zip(errors, (s.expected.value for s in samples)))
-
-
-def single_precision(evidence: Evidence) -> Cause | None:
-    """In float64, every error is within float32's bound, and typically not far within."""
-    if evidence.check.call.precision != FLOAT64 or not (samples := samples_of(evidence)):
-        return None
-    widening = FLOAT32.eps / FLOAT64.eps
-    used = [float(shares(sample.yours, sample.expected).max()) for sample in samples]
-    if max(used) > widening or np.median(used) < math.sqrt(widening):
-        return None
-    if max(distance(sample.yours, sample.expected) for sample in samples) > FLOAT32.decisive / 10:
-        return None  # a loose bound holds gross errors too
-    if evidence.failure.steps and _systematic(samples):
-        return None
-    text = "only about half the digits are right, as after a float32 step or a shortened constant"
-    return Cause("lost-precision", text, len(samples))
+def counts(evidence: Evidence) -> Cause | None:
+    """Wherever it is wrong, it is torch's times a simple fraction, and not always the same one."""
+    fractions: set[Fraction] = set()
+    for sample in (samples := samples_of(evidence)):
+        yours, value, bound = sample.yours, sample.expected.value, sample.expected.bound
+        for place in np.flatnonzero(shares(yours, sample.expected) > 1)[:MOST_ELEMENTS]:
+            ratio = Fraction(float(yours.flat[place] / value.flat[place]))
+            simple = ratio.limit_denominator(LARGEST_COUNT)
+            room = bound.flat[place] / abs(value.flat[place]) * max(float(simple), 1)
+            if not (0 < simple <= LARGEST_COUNT and abs(ratio - simple) <= room < 1e-5):
+                return None
+            fractions.add(simple)
+    simplest = sorted(fractions, key=lambda f: f.numerator + f.denominator)[:ENOUGH]
+    text = f"a count is wrong: {evidence.key} is off by factors of {', '.join(map(str, simplest))}"
+    return Cause("size-factor", text, len(samples)) if len(simplest) == ENOUGH else None

@@ -61,9 +61,9 @@ class LiveCheck(Check):
         """Further choices, which only make a failure easier to read. The last changes nothing."""
         return {}
 
-    def simpler(self, failing: Choices) -> dict[str, Any]:
-        """Values to shrink towards, where those that are drawn are not the simplest."""
-        return {}
+    def shorter(self, failing: Choices) -> list[Any]:
+        """Stretches to try in place of the one that failed, the cheapest first."""
+        return []
 
     def options(self) -> tuple[list[str], list[str]]:
         """Those that were varied, and those of either side that were left alone."""
@@ -95,12 +95,16 @@ class LiveCheck(Check):
             return again if again.failed and again.culprit == failure.culprit else failure
         return failure
 
+    def around(self, choices: Choices) -> list[Choices]:
+        """For a failure that was only met once: others, lest a cause fit it by accident."""
+        return []
+
     def fresh(self, failure: Attempt, survey: Survey) -> Iterable[Example]:
         """Examples to test a cause on."""
         choices, count = failure.example.choices, fresh_count(failure)
         like = failure.example.ordinary, [failure.culprit] if failure.culprit else []
         alike = [f.choices for f in survey.failures if (f.ordinary, f.wrong[:1]) == like]
-        alike = [choices] if choices.get("stretch") or not alike else alike
+        alike = self.around(choices) or alike or [choices]
         yield from self.reseeded(alike, 2 * count)
         calm = {"kind": kind_of(choices), "stretch": (), "form": choices.get("form", "")}
         for drawn in survey.drawn[:count]:

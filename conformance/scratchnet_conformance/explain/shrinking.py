@@ -49,5 +49,9 @@ def shrunk(check: LiveCheck, failure: Attempt, space: Space) -> Attempt:
         smallest = tried[key] or smallest
         return tried[key] is not None
 
-    search.shrink(start, {**space, **check.simpler(start), **check.plainer}, fails, check.call.seed)
+    # Each try on long axes is dear, so their length is settled first, from the shortest up.
+    shorter = ({**start, "stretch": stretch} for stretch in check.shorter(start))
+    start = next(filter(fails, shorter), start)
+    rest = {name: values for name, values in space.items() if name != "stretch"}
+    search.shrink(start, rest | check.plainer, fails, check.call.seed)
     return smallest

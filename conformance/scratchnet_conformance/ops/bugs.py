@@ -11,6 +11,7 @@ import numpy as np
 from ..core.example import Example
 from ..core.expected import Expected, Key
 from ..core.variant import Variant
+from ..explain.diagnosis import Explanation
 from .candidate import OUTPUT
 from .planter import Planter
 from .posing import Posed
@@ -102,7 +103,7 @@ def _of_other_ops(posed: Posed, plant: Planter) -> Iterator[Variant]:
             )
 
 
-def known(posed: Posed, plant: Planter) -> Iterator[Variant]:
+def known(posed: Posed, plant: Planter) -> Iterator[Explanation]:
     def exchanged(one: str, other: str, example: Example) -> Any:
         return {"inputs": example.inputs | {one: example.inputs[other]}}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from scratchnet.ops import Array
 
+from ..core.arrays import viewed
 from ..core.call import Call
 from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
 from ..core.example import Example
@@ -21,12 +22,6 @@ OUTPUT = Key("forward", "output")
 
 def output_keys(count: int) -> list[Key]:
     return [OUTPUT] if count == 1 else [Key("forward", f"output {n + 1}") for n in range(count)]
-
-
-def _viewed(array: Array, view: str) -> Array:
-    if view == "columns" and array.ndim > 1:
-        return np.asfortranarray(array)
-    return np.repeat(array, 2, axis=-1)[..., ::2] if view and array.ndim else array
 
 
 class Candidate:
@@ -44,7 +39,7 @@ class Candidate:
             array = self.layout.give_labels(array, example.classes, self.call.dtype)
         else:
             array = array.astype(np.int64) if name in example.integers else array
-            array = _viewed(self.layout.give(array, name in example.parameters), example.view)
+            array = viewed(self.layout.give(array, name in example.parameters), example.view)
         self.lent += [] if name in example.updated else [(name, array, array.tobytes())]
         return array
 
@@ -127,7 +122,7 @@ class Candidate:
                 kept, fixed = self._mask(cache, example.drop_rate)
                 breakage = breakage or masks.flaw_of(kept, example.drop_rate)
         needs = promotion(() if example.integers else results.values(), self.call.dtype)
-        needs += (FIXED_MASK,) * fixed
+        needs += (FIXED_MASK,) * (fixed and not breakage)
         yield Step(None, results, repeated=repeated, kept=kept, needs=needs, notes=(*notes,))
         if breakage:
             raise breakage

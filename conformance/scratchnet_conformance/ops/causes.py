@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,10 +16,10 @@ from ..core.candidate import Step
 from ..core.example import Choices, Example, kind_of
 from ..core.report import Cause
 from ..engine.attempt import Attempt
-from ..explain import factors
+from ..explain import factors, noise
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom, diagnose
 from ..explain.live import LiveCheck, fresh_count
-from . import bugs, chain, last_resorts, locality, symptoms
+from . import bugs, chain, dependence, graph_faults, last_resorts, locality, symptoms
 from .examples import roomy
 from .planter import Planter
 from .posing import Posed
@@ -96,6 +96,22 @@ class Causes:
             return None
         return diagnose(evidence, chain.bugs(self.posed.row, self._planter(evidence)))
 
+    def _at_one_size(
+        self, explain: Callable[[Evidence], Cause | None], _: Evidence
+    ) -> Cause | None:
+        """Explanations that go through the elements or the graph need few of them."""
+        smallest = self.evidence.smallest.example.choices
+        for choices in (roomy(self.posed), {**smallest, **dict.fromkeys(self.check.plainer)}):
+            evidence = self._at({**choices, "kind": "ordinary", "stretch": ()})
+            if evidence and evidence.key == self.evidence.key:
+                return explain(evidence)
+        return None
+
+    def _in_the_graph(self, evidence: Evidence) -> Cause | None:
+        plant = self._planter(evidence)
+        misread = graph_faults.wrong_saved_values(plant, evidence.failure)
+        return diagnose(evidence, [*misread, partial(graph_faults.wrong_slope, plant.op)])
+
     def _when_square(self, _: Evidence) -> Cause | None:
         """With equal sizes a missing transpose runs, and shows what it computes."""
         if (evidence := self._at(roomy(self.posed, False))) is None:
@@ -123,6 +139,13 @@ class Causes:
         text = f"{name} is mishandled: every failure passes once {name} is at its default"
         return Symptom("option", text, cured)
 
+    def _when_given(self, name: str) -> Symptom:
+        def cured(attempt: Attempt) -> bool:
+            given = {name: self.posed.row.options[name][1]}
+            return attempt.example.choices[name] is None and self._cured_by(given, attempt)
+
+        return Symptom("option", f"the default for {name} is wrong: given one, all is right", cured)
+
     def _of_numbers(self, plant: Planter, choices: Choices, masked: bool) -> Iterator[Explanation]:
         evidence, kind = self.evidence, kind_of(choices)
         yield from bugs.known(self.posed, plant)
@@ -139,8 +162,12 @@ class Causes:
         else:
             yield from (partial(self._in_the_chain, roomy(self.posed, d)) for d in (True, False))
         yield from [symptoms.not_reduced(evidence)] * plant.backward
+        if "stride" in self.posed.row.options and plant.key == ("backward", "x"):
+            yield symptoms.of_overlaps(self.op)
+        if any(item.kind == "label" for item in self.posed.row.inputs):
+            yield symptoms.of_ignored_labels(evidence)
         yield symptoms.lost_precision(evidence)
-        yield from [factors.single_precision] * (kind == "ordinary")
+        yield from noise.NARROWER_TYPES * (kind == "ordinary")
 
     def __iter__(self) -> Iterator[Explanation]:
         evidence, failure = self.evidence, self.evidence.failure
@@ -162,7 +189,15 @@ class Causes:
         yield from [*symptoms.of_masks(evidence)][1:] if masked else ()
         yield partial(locality.blocks, self.check, self.posed)
         yield from map(self._by_default, self.posed.varied)
+        yield from (self._when_given(k) for k in self.posed.varied if k in self.posed.row.options)
         backward = evidence.key and evidence.key.stage == "backward"
         if self.posed.row.elementwise and backward and failure.example.ordinary:
             yield symptoms.wrong_slope(evidence)
-        yield from last_resorts.explanations(evidence)
+        if evidence.key and failure.pair[0].shape == failure.pair[1].value.shape:
+            yield from last_resorts.specific(evidence)
+            yield factors.counts
+            yield from [partial(self._at_one_size, self._in_the_graph)] * bool(backward)
+            yield partial(self._at_one_size, dependence.other_elements)
+            yield from last_resorts.vague(evidence)
+        elif evidence.key:
+            yield symptoms.CUT_SHORT  # of an output, an option says more

@@ -47,18 +47,18 @@ SOME_ROWS: dict[str, Callable[[int], slice]] = {
 PLUMBING = ("view", "unsafeview", "reshape", "expand", "clone", "squeeze", "unsqueeze", "alias")
 
 
-def _edges(outputs: list[Tensor]) -> list[Edge]:
+def edges_of(outputs: list[Tensor]) -> list[Edge]:
     nodes, edges = [y.grad_fn for y in outputs if y.grad_fn], []
     for node in nodes:
         for index, (child, _) in enumerate(node.next_functions):
             if child is not None:
-                edges += [(node, index)] if _step(node) not in PLUMBING else []
+                edges += [(node, index)] if step_of(node) not in PLUMBING else []
                 nodes += [child] if child not in nodes else []
     return edges
 
 
-def _step(node: Any) -> str:
-    return str(node.name().partition("Backward")[0].lower())
+def step_of(node: Any) -> str:
+    return str(node.name().partition("Backward")[0].lower().removeprefix("safe"))
 
 
 def _planting(places: tuple[int, ...], change: Change) -> Any:
@@ -68,11 +68,11 @@ def _planting(places: tuple[int, ...], change: Change) -> Any:
         return (*outs[:index], change(node, outs[index], into[0]), *outs[index + 1 :])
 
     def meddle(outputs: list[Tensor], inputs: dict[str, Tensor]) -> None:
-        edges = _edges(outputs)
+        edges = edges_of(outputs)
         for node, index in (edges[place] for place in places):
             # A hook that held its own node would keep the whole graph alive for good.
-            result = getattr(node, "_saved_result", None) if _step(node) in INVERSES else None
-            link = _step(node), None if result is None else result.detach()
+            result = getattr(node, "_saved_result", None) if step_of(node) in INVERSES else None
+            link = step_of(node), None if result is None else result.detach()
             node.register_hook(partial(hook, link, index))
 
     return meddle
@@ -149,8 +149,8 @@ def bugs(row: Row, plant: Planter) -> Iterator[Variant]:
     yield from _whole_terms(plant)
     twin = row.unfused or plant.op.twin
     edges: list[Edge] = []
-    plant.ask(plant.example, twin=twin, meddle=lambda outputs, _: edges.extend(_edges(outputs)))
-    steps = [_step(node) for node, _ in edges]
+    plant.ask(plant.example, twin=twin, meddle=lambda outputs, _: edges.extend(edges_of(outputs)))
+    steps = [step_of(node) for node, _ in edges]
 
     def bug(kind: Any, text: str, places: tuple[int, ...], change: Change) -> Variant:
         named = " and ".join(dict.fromkeys(steps[place] for place in places))
@@ -159,7 +159,9 @@ def bugs(row: Row, plant: Planter) -> Iterator[Variant]:
 
     # Each place alone, then every place where one kind of step recurs, as it does over time.
     fans = [sum(other is node for other, _ in edges) for node, _ in edges]
-    roles = [(_step(n), fan, i, _step(n.next_functions[i][0])) for (n, i), fan in zip(edges, fans)]
+    roles = [
+        (step_of(n), fan, i, step_of(n.next_functions[i][0])) for (n, i), fan in zip(edges, fans)
+    ]
     kinds: list[list[Any]] = [list(range(len(edges))), roles, [role[:2] for role in roles], steps]
     alike = (tuple(i for i, o in enumerate(keys) if o == key) for keys in kinds for key in keys)
     groups = list(dict.fromkeys(alike))

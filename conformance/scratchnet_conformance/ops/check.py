@@ -33,7 +33,7 @@ from .planning import Planner
 from .posing import Posed, pose
 from .row import Row
 from .rows import OPS
-from .rows.loss_conventions import DIFFERENTIATED
+from .rows.loss_conventions import DIFFERENTIATED, HARD_TARGETS
 from .torch_op import TorchOp
 from .witness import witness
 
@@ -140,6 +140,10 @@ class OpCheck(LiveCheck):
         fixed = {*self.posed.passed, *self.posed.pinned}
         if not any(variant.group == "guard" for variant in self.variants):
             fixed.add(DIFFERENTIATED.name)
+        plain = {name: self.posed.row.keywords[name][0] for name in self.posed.varied}
+        plain = {**failure.example.choices, **plain}
+        if HARD_TARGETS in self.catalogue and not self.attempt(self.example(plain)).failed:
+            fixed.add(HARD_TARGETS.name)  # it handles soft ones, if only in part
         return [c for c in self.catalogue if c.sought and c.name not in fixed]
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
@@ -170,15 +174,22 @@ class OpCheck(LiveCheck):
         attempt = self.attempt(replace(example, integers=[first.name]))
         return bool(attempt.failing) and not attempt.breakage
 
-    def simpler(self, failing: Choices) -> dict[str, Any]:
-        long = dict(failing["stretch"])
-        sizes = [
-            n
-            for n in (9, 17, *(block + 1 for block in BLOCKS))
-            if n < min(long.values(), default=0)
+    def around(self, choices: Choices) -> list[Choices]:
+        forms = next((f.forms for f in self.posed.features if choices["form"] in f.forms), [""])
+        more = (0, 7, 18, 0, 37) if choices["stretch"] else (0,)
+        others = [
+            {**choices, "form": form, "stretch": tuple((a, n + by) for a, n in choices["stretch"])}
+            for by in more
+            for form in dict.fromkeys([choices["form"], *forms])
         ]
-        singly = [(pair,) for pair in long.items() if len(long) > 1]
-        return {"stretch": [(), *(tuple((axis, n) for axis in long) for n in sizes), *singly]}
+        return [other for other in others if self.tried(other).tensors] if others[1:] else []
+
+    def shorter(self, failing: Choices) -> list[Any]:
+        long = dict(failing["stretch"])
+        edges = [block + 1 for block in BLOCKS if block + 1 < min(long.values(), default=0)]
+        singly = [((a, n),) for a in long for n in (*edges, long[a])] if len(long) > 1 else []
+        together = [tuple((axis, n) for axis in long) for n in (9, 17, *edges)]
+        return [(), *singly, *together] if long else []
 
     def options(self) -> tuple[list[str], list[str]]:
         posed = self.posed
@@ -189,7 +200,8 @@ class OpCheck(LiveCheck):
 
     def notes(self, passed: bool) -> Iterator[str]:
         keywords = declared(self.call.functions["forward"], len(self.row.inputs))
-        if unvaried := untried(keywords, self.posed.passed, self.posed.spellings):
+        inputs = [item.name for item in OPS.get(self.posed.name or "", self.row).inputs]
+        if unvaried := untried(keywords, [*self.posed.passed, *inputs], self.posed.spellings):
             yield f"not varied, as torch has no such name: {', '.join(unvaried)}."
         for name in self.posed.varied if passed else ():
             yours = keywords.get(self.posed.spellings.get(name, [name])[0])

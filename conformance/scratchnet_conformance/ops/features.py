@@ -65,9 +65,9 @@ def _ranks(row: Row, declared: bool) -> Iterator[Feature]:
     first = row.inputs[0].axes
     if any(ANY in item.axes for item in row.inputs):
         leads = {
-            "no leading axis": (),
             "2 leading axes": ("2", ANY),
             "3 leading axes": ("3", "2", ANY),
+            "no leading axis": (),
         }
         forms = {name: Form(partial(_spliced, ANY, lead)) for name, lead in leads.items()}
         yield Feature("any leading axes", "rank", forms)

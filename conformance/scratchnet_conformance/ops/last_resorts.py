@@ -19,6 +19,11 @@ def _reordered(attempt: Attempt) -> bool:
     return agrees(np.sort(yours, None), ordered)
 
 
+def _halves_exchanged(attempt: Attempt) -> bool:
+    yours, expected = attempt.pair
+    return any(agrees(np.roll(yours, n // 2, axis), expected) for axis, n in enumerate(yours.shape))
+
+
 def _misplaced(axis: int, attempt: Attempt) -> bool:
     """Totals of zero, as a softmax's gradient has, would show nothing."""
     yours, expected = attempt.pair
@@ -65,20 +70,13 @@ def _threshold(evidence: Evidence) -> Cause | None:
     return Cause("threshold", text, len(evidence.wrong))
 
 
-def explanations(evidence: Evidence) -> Iterator[Explanation]:
-    failure, key = evidence.failure, evidence.key
-    if key is None or failure.pair[0].shape != failure.pair[1].value.shape:
-        return
-    example = failure.example
+def specific(evidence: Evidence) -> Iterator[Explanation]:
+    example, key = evidence.failure.example, evidence.failure.failing[0].wrong[0]
     if key.name in example.updated:
         yield Symptom("running-statistics", f"{key} is not updated as torch does it", bool)
-    text = (
-        f"{key} has the right numbers in the wrong order, as when a reshape stands for a transpose"
-    )
+    text = f"{key} has the right numbers in the wrong order"
+    yield Symptom("swapped", f"the two halves of {key} are exchanged", _halves_exchanged)
     yield Symptom("memory-order", text, _reordered)
-    for axis in range(failure.pair[0].ndim) if key.stage == "backward" else ():
-        text = f"shares of {key} are misplaced along axis {axis}, though their totals are right"
-        yield Symptom("wrong-axis", text, partial(_misplaced, axis))
     reals = [name for name, array in example.inputs.items() if array.dtype.kind == "f"]
     for name in (name for name in reals if not example.inputs[name].all()):
         text = f"an exact zero in {name} is mishandled: with other numbers there all is right"
@@ -90,3 +88,10 @@ def explanations(evidence: Evidence) -> Iterator[Explanation]:
     for name in (name for name in scales if name != key.name and key.stage == "backward"):
         text = f"the backward applies {name} wrongly: all is right when {name} is all ones"
         yield Symptom("wrong-argument", text, partial(_all_alike, evidence, name))
+
+
+def vague(evidence: Evidence) -> Iterator[Explanation]:
+    failure, key = evidence.failure, evidence.failure.failing[0].wrong[0]
+    for axis in range(failure.pair[0].ndim) if key.stage == "backward" else ():
+        text = f"shares of {key} are misplaced along axis {axis}, though their totals are right"
+        yield Symptom("wrong-axis", text, partial(_misplaced, axis))

@@ -17,6 +17,14 @@ TILES = (4, 8, 16, 32, 64, 128)
 TRIES = 6  # on each side of a boundary
 
 
+def _options_needed(posed: Posed, evidence: Evidence) -> list[str]:
+    example, defaults, needs = evidence.smallest.example, roomy(posed, False), []
+    for name in (name for name in posed.varied if example.choices[name] != defaults[name]):
+        value = example.options[name]
+        needs.append(name if isinstance(value, np.ndarray) else f"{name}={value!r}")
+    return needs + [example.choices["form"]] * bool(example.choices["form"])
+
+
 def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
     """Right on whole blocks and wrong on others, or right up to one block and wrong beyond."""
     sizes = sizes_of(evidence.smallest.example.choices)
@@ -42,14 +50,22 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
             and not any(cures(group, tile + tile // 2, 2 * tile - 1))
         ):
             size = f"a multiple of {tile}" if all(cures(group, 3 * tile)) else "a power of two"
-            text = f"a last, partial block is mishandled: {' and '.join(group)} must be {size}"
+            text = f"it is right only where {' and '.join(group)} is {size}"
+            text += ", as when a last block or an uneven split is mishandled"
             return Cause("block", text, 2 * TRIES)
-    for axis in (axis for axis in posed.free if sizes[axis] > TILES[0]):
+    for axis in sorted((*posed.free, *posed.sizes), key=lambda axis: -sizes[axis]):
+        allowed = posed.sizes.get(axis, range(4 * sizes[axis]))
         powers = (2**n for n in range(2, (sizes[axis] - 1).bit_length()))
+        powers = (n for n in powers if n in allowed and n - 1 in allowed)
         right = [*takewhile(lambda n, axis=axis: all(cures([axis], n, n - 1)), powers)]  # type: ignore[misc]
-        if right and sum(cures([axis], 2 * right[-1] - 1, 3 * right[-1] - 1)) <= TRIES // 2:
-            text = f"right while {axis} is up to {right[-1]:,}, and wrong beyond"
-            return Cause("block", f"a block, buffer or index type is outgrown: {text}", 2 * TRIES)
+        beyond = [n for last in right[-1:] for n in (2 * last - 1, 3 * last - 1) if n in allowed]
+        if right and sum(cures([axis], *beyond, sizes[axis])) <= TRIES * 2 // 3:
+            # Only what was seen: the block may be any size between the two.
+            text = f"it passes at {axis} = {right[-1]:,} and fails at {axis} = {sizes[axis]:,}"
+            text += "".join(f", with {option}" for option in _options_needed(posed, evidence))
+            return Cause(
+                "block", f"it goes wrong past some size, as at a block's edge: {text}", 2 * TRIES
+            )
     return None
 
 
@@ -76,9 +92,6 @@ def where(posed: Posed, evidence: Evidence) -> str:
         facts += [f"{evidence.key} is wrong only {common[0]}"] if common else []
     least = {axis: min(posed.sizes.get(axis, posed.row.short)) for axis in sizes_of(choices)}
     needs = [f"{axis} = {size:,}" for axis, size in sizes_of(choices).items() if size > least[axis]]
-    defaults, options = roomy(posed, False), evidence.smallest.example.options
-    for name in (name for name in posed.varied if choices[name] != defaults[name]):
-        needs.append(name if isinstance(options[name], np.ndarray) else f"{name}={options[name]!r}")
-    needs += [choices["form"]] if choices.get("form") else []
+    needs += _options_needed(posed, evidence)
     facts += [f"the simplest failure found needs {', '.join(needs)}"] if needs else []
     return f"Where: {'; '.join(facts)}." if facts else ""

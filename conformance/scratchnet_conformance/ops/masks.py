@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from scratchnet.ops import Array
 
 from ..core.candidate import Breakage
@@ -21,11 +23,15 @@ def too_alike(one: Array, other: Array, rate: float) -> bool:
 
 
 def flaw_of(kept: Array, rate: float) -> Breakage | None:
+    """Repeats come first, since the other tests count on independent elements."""
+    for axis, length in enumerate(kept.shape):
+        for period in (2**n for n in range(max(length - 1, 0).bit_length())):
+            places = np.arange(length - period)
+            places = places[places // period % 2 == 0]  # so that no place is in two pairs
+            if too_alike(kept.take(places, axis), kept.take(places + period, axis), rate):
+                every = f", every {period:,} places" * (period > 1)
+                return Breakage("mask", f"the mask repeats along axis {axis}{every}", "forward")
     if _surprising(kept.size - kept.sum(), kept.size, rate):
         text = f"{1 - kept.mean():.0%} of {kept.size:,} elements were dropped; expected {rate:.0%}"
         return Breakage("mask", text, "forward")
-    for axis, length in enumerate(kept.shape):
-        even, odd = kept.take(range(0, length - 1, 2), axis), kept.take(range(1, length, 2), axis)
-        if too_alike(even, odd, rate):
-            return Breakage("mask", f"the mask repeats along axis {axis}", "forward")
     return None

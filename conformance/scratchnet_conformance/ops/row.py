@@ -6,7 +6,8 @@ from typing import Any
 
 from ..core.example import Example
 from ..core.expected import Expectations
-from ..core.variant import Variant, Variants
+from ..core.variant import Variants
+from ..explain.diagnosis import Explanation
 from .inputs import Input
 from .planter import Planter
 from .torch_op import Twin
@@ -21,7 +22,7 @@ class Row:
     inputs: tuple[Input, ...]
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # torch's default first
     conventions: Variants = ()  # in the order in which their changes are made
-    bugs: Callable[[Planter], Iterable[Variant]] = lambda plant: ()  # besides those of any op
+    bugs: Callable[[Planter], Iterable[Explanation]] = lambda plant: ()  # besides those of any op
     optional: int = 0  # trailing inputs that a forward may leave out
     required: Sequence[str] = ()  # options for which torch has no default, or one that guesses
     unlike_torch: Sequence[str] = ()  # options whose first value is not torch's default

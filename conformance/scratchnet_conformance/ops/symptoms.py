@@ -25,6 +25,13 @@ def of_storage(evidence: Evidence) -> Iterator[Symptom]:
         "results take the dtype of an integer input: the same numbers pass as floats",
         lambda a: a.example.integers and evidence.cured(replace(a.example, integers=())),
     )
+    call = evidence.check.call
+    if new := getattr(call.functions["forward"], "on_a_new_object", None):
+        check = replace(
+            evidence.check, call=replace(call, functions=call.functions | {"forward": new})
+        )
+        text = "the object keeps something from an earlier batch: a new one is right"
+        yield Symptom("leftover-state", text, lambda a: not check.attempt(a.example).failed)
 
 
 def _squeezed(attempt: Attempt) -> bool:
@@ -56,14 +63,15 @@ def _summed_to_one(attempt: Attempt) -> bool:
 
 
 ONE_NUMBER = Symptom("wrong-axis", "it is summed over every axis, to one number", _summed_to_one)
+CUT_SHORT = Symptom("shape", "the numbers are right, but the last places are cut off", _cut_short)
 
 
 def of_shapes(evidence: Evidence) -> Iterator[Symptom]:
     text = "the numbers are right, but an axis of length 1 is dropped or added"
     yield Symptom("shape", text, _squeezed)
     yield ONE_NUMBER
-    yield Symptom("shape", "the numbers are right, but the last places are cut off", _cut_short)
     if evidence.key and evidence.key.stage == "backward":
+        yield CUT_SHORT
         text = f"{evidence.key} is not summed over the axis along which its input was shared"
         yield Symptom("shape", text, _sums_to_it)
 
@@ -91,7 +99,8 @@ def _one_share_of_several(attempt: Attempt) -> bool:
 def _at_repeated_ids_only(attempt: Attempt) -> bool:
     """Some row of a table is used more than once, and only such rows are wrong."""
     rows = np.unique(np.nonzero(shares(*attempt.pair) > 1)[0])
-    for ids in (x for x in attempt.example.inputs.values() if x.dtype.kind == "i"):
+    arrays = (attempt.example.inputs | attempt.example.options).values()
+    for ids in (x for x in arrays if isinstance(x, np.ndarray) and x.dtype.kind == "i"):
         values, counts = np.unique(ids, return_counts=True)
         if np.isin(rows, values[counts > 1]).all():
             return True
@@ -118,6 +127,34 @@ def of_repeats(evidence: Evidence) -> Iterator[Symptom]:
     if any(map(some_are_right, evidence.wrong)):
         text = "only ids that come up twice are wrong: their shares must add up, as with np.add.at"
         yield Symptom("repeated-indices", text, _at_repeated_ids_only)
+
+
+def of_overlaps(op: TorchOp) -> Symptom:
+    def only_where_shared(attempt: Attempt) -> bool:
+        example, key = attempt.example, attempt.failing[0].wrong[0]
+        ones = {name: np.ones_like(array) for name, array in example.inputs.items()}
+        uses = op.plain(
+            replace(example, inputs=ones, batches=[[*map(np.ones_like, example.upstream)]])
+        )[key]
+        once = uses == uses[uses > 0].min()
+        return bool(
+            uses.max() > uses[once].max()
+            and not (shares(*attempt.pair) > 1)[once | (uses == 0)].any()
+        )
+
+    text = "only places where windows overlap are wrong: their shares must add up, as with +="
+    return Symptom("repeated-indices", text, only_where_shared)
+
+
+def of_ignored_labels(evidence: Evidence) -> Symptom:
+    def cured(attempt: Attempt) -> bool:
+        inputs = attempt.example.inputs
+        labels = {k: np.maximum(x, 0) for k, x in inputs.items() if x.dtype.kind == "i"}
+        return evidence.cured(replace(attempt.example, inputs=inputs | labels))
+
+    return Symptom(
+        "mask", "targets of -100 are mishandled: with real labels there all is right", cured
+    )
 
 
 def of_masks(evidence: Evidence) -> Iterator[Symptom]:

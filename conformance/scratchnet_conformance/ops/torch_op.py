@@ -58,12 +58,13 @@ class TorchOp:
                 shapes = ", ".join(f"{name} {x.shape}" for name, x in example.inputs.items())
                 raise InputError(f"the torch side failed on {shapes}: {error}") from error
 
-    def _forward(self, example: Example, dtype: str, tracking: Any) -> Any:
+    def forward(self, example: Example, dtype: str = "float64", tracking: Any = None) -> Any:
+        """The inputs, options and outputs, as tensors."""
         inputs = {name: to_torch(x, self.device, dtype) for name, x in example.inputs.items()}
         options = {name: to_torch(x, self.device, dtype) for name, x in example.options.items()}
         for name in example.learns:
             inputs[name].requires_grad_()
-        with tracking:
+        with tracking or nullcontext():
             outputs = list(_flattened(self.twin(*inputs.values(), **options)))[: self.outputs]
         require(outputs, "it returned no floating-point tensor")
         return inputs, options, outputs
@@ -71,7 +72,7 @@ class TorchOp:
     def _run(self, example: Example, bound: Bound | None) -> tuple[dict[Key, Tensor], Any]:
         """Without an upstream gradient, only the forward."""
         dtype, tracking = ("float64", bound) if bound else (self.precision.name, nullcontext())
-        inputs, options, outputs = self._forward(example, dtype, tracking)
+        inputs, options, outputs = self.forward(example, dtype, tracking)
         found = dict(zip(output_keys(len(outputs)), outputs))
         found |= {Key("forward", name): options[name] for name in example.updated}
         if example.batches:
@@ -91,7 +92,7 @@ class TorchOp:
     def shapes(self, example: Example) -> list[tuple[int, ...]]:
         """Those of the outputs."""
         with self._asking(example):
-            return [tuple(y.shape) for y in self._forward(example, "float64", nullcontext())[2]]
+            return [tuple(y.shape) for y in self.forward(example)[2]]
 
     def plain(self, example: Example) -> Results:
         """What torch itself gets in the candidate's dtype."""
@@ -134,14 +135,14 @@ class TorchOp:
     def cost(self, example: Example) -> float:
         """Of `expected`, roughly in seconds."""
         with self._asking(example):
-            self._forward(example, "float64", meter := Meter())
+            self.forward(example, tracking=(meter := Meter()))
         return (
             1e-4 * meter.operators + 1e-7 * (meter.elements + example.size) + 1e-9 * meter.products
         )
 
     def takes_logits(self, example: Example) -> bool:
         with self._asking(example):
-            nodes = [y.grad_fn for y in self._forward(example, "float64", nullcontext())[2]]
+            nodes = [y.grad_fn for y in self.forward(example)[2]]
         for node in filter(None, nodes):
             nodes += [child for child, _ in node.next_functions if child not in nodes]
         return any(re.match("(Log)?Softmax|Logsumexp", node.name()) for node in nodes if node)

@@ -7,6 +7,7 @@ import numpy as np
 
 from scratchnet.ops import Array
 
+from ..core.arrays import viewed
 from ..core.call import Call
 from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
 from ..core.example import Example
@@ -38,7 +39,7 @@ def run(call: Call, variants: Variants, example: Example) -> Iterator[Step]:
     keyword = rate_keyword(step) or "lr"
     for index, grads in enumerate(example.batches):
         rate = {keyword: example.rates[index]} if example.rates else {}
-        given = [g if g is None else g.copy() for g in grads]
+        given = [g if g is None else viewed(g.copy(), example.view) for g in grads]
         # Earlier ones too, since state may be an alias of a gradient.
         lent = [*lent[: len(grads)], *lent[-len(grads) :], *zip(given, grads)]
         returned = invoke("step", "update", step, list(given), **rate)

@@ -17,33 +17,20 @@ from ..core.candidate import Breakage, Step
 from ..core.example import Choices, Example
 from ..core.expected import Expectations, Key
 from ..core.keywords import declared, spellings_in, takes_any_keyword, untried
-from ..core.report import Cause, Report
+from ..core.report import Report
 from ..core.variant import Variant, options_of
 from ..engine.attempt import Attempt, Reference
 from ..engine.check import Plan
 from ..engine.survey import Survey, completed
-from ..explain import factors
-from ..explain.diagnosis import Evidence, Explanation, Symptom
+from ..explain.diagnosis import Evidence, Explanation
 from ..explain.live import LiveCheck
 from ..explain.snippets import MOST_SPELT_OUT, show
 from ..oracle.bound import Bound
 from ..oracle.device import torch_side
 from ..oracle.reading import read_expected
-from . import candidate, examples, variants
+from . import candidate, causes, examples, variants
 from .examples import Hyper
 from .stepper import Stepper, family_of
-
-
-def _quantities(example: Example, step: Step) -> factors.Quantities:
-    lr = 0.0 if example.rates else example.options.get("lr", 0.0)
-    return {("option", "lr"): lr, ("size-factor", "the number of tensors"): len(example.inputs)}
-
-
-def _never_moves(evidence: Evidence) -> Cause | None:
-    samples = factors.samples_of(evidence)
-    text = "the parameters never change: update them in place, or return the new ones"
-    still = samples and not any(sample.yours.any() for sample in samples)
-    return Cause("missing-term", text, len(samples)) if still else None
 
 
 @dataclass(frozen=True)
@@ -95,13 +82,15 @@ class OptimizerCheck(LiveCheck):
         switches = (v for v in variants.switches_of(family_of(like), {}) if not v.cause)
         catalogue = *switches, *(v for v in variants.CONSTANTS if v.name in names)
         search = corners, {**examples.RUN_SPACE, **space}, call.profile.optimizer_runs
-        own = like, defaults, varied, passed, spellings
+        own: Any = like, defaults, varied, passed, spellings
         return cls(call, candidate.run, *search, device, catalogue, *own)
 
     def example(self, choices: Choices) -> Example:
         hyper, given = options_of(self.variants), dict(self.given or {})
         for key in given:
-            require_known(key, ["params", "grads", "rates", *self.varied], "part of the example")
+            require_known(
+                key, ["params", "grads", "rates", "view", *self.varied], "part of the example"
+            )
         if betas := self.defaults.get("betas"):
             hyper["betas"] = hyper.pop("beta1", betas[0]), hyper.pop("beta2", betas[1])
         hyper |= {name: given.get(name, choices[name]) for name in self.varied}
@@ -115,13 +104,15 @@ class OptimizerCheck(LiveCheck):
             if not given and candidate.rate_keyword(candidate.made(self.call, example)[0]):
                 turns = (t % 4 * choices["changing rate"] for t in range(len(grads)))
                 rates = [lr * (1, 0.5, 2, 0.25)[turn] for turn in turns]
-        return replace(example, rates=rates)
+        view = given.get("view", "columns" * (choices["kind"] == examples.TRANSPOSED))
+        return replace(example, rates=rates, view=view)
 
     def plan(self) -> Plan:
         busy, forms = self.corners[0], [*examples.MISSING]
         gate = self.tried(*completed(self, [{**busy, "form": forms[0]}]))
         covered = [f"tensors of up to 4,200 elements; runs of {self.call.profile.long_run:,} steps"]
         corners, name = [{**busy, "shapes": examples.LARGE, "steps": 3}], "gradients of None"
+        corners.append({**busy, "kind": examples.TRANSPOSED})
         if gate.breakage or math.isinf(gate.distance):
             return Plan(corners, self.space, covered.copy, [name])
         corners += [{**busy, "form": form} for form in forms]
@@ -164,32 +155,13 @@ class OptimizerCheck(LiveCheck):
         fixed |= {"beta1", "beta2"} if "betas" in fixed else set()
         return [c for c in self.catalogue if c.name not in fixed and failure.failing]
 
-    def _cured_without(self, off: Variant, evidence: Evidence, attempt: Attempt) -> bool:
-        hyper = attempt.example.options | options_of([off])
-        hyper |= {"nesterov": False} if off.option == "momentum" and "nesterov" in hyper else {}
-        return evidence.cured(replace(attempt.example, options=hyper))
-
     def explanations(self, evidence: Evidence) -> Iterator[Explanation]:
-        right_steps = int(evidence.failure.progress[0]) - 1
-        yield from variants.bugs_of(family_of(self.optimizer), {}, right_steps)
-        yield from (_never_moves, partial(factors.factor, quantities=_quantities))
-        yield from (factors.clipping, factors.single_precision)
-        if evidence.smallest.example.choices["shapes"] == examples.LARGE:
-            text = "large tensors are mishandled, as when blocks share their state: small ones pass"
-            small = {"shapes": examples.SHAPES[-1]}
-            yield Symptom(
-                "block",
-                text,
-                lambda a: evidence.cured(self.example({**a.example.choices, **small})),
-            )
-        for off in (v for v in variants.NEVER_APPLIED if v.option in {*self.passed} - {"eps"}):
-            kind = off.cause if off.cause in ("decay", "momentum") else "option"
-            text = f"{off.option} is mishandled: every failure passes with {off.option}={off.value}"
-            yield Symptom(kind, text, partial(self._cured_without, off, evidence))
+        return causes.explanations(evidence, family_of(self.optimizer), self.passed)
 
     def spelt(self, example: Example, steps: int | None = None) -> dict[str, Any]:
         spelt = {"params": [*example.inputs.values()], "grads": example.batches[:steps]}
         spelt |= {name: example.options[name] for name in self.varied}
+        spelt |= {"view": example.view} if example.view else {}
         return spelt | ({"rates": example.rates[:steps]} if example.rates else {})
 
     def describe(self, attempt: Attempt, survey: Survey, report: Report) -> dict[str, Any] | None:

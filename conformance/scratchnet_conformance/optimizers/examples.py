@@ -43,6 +43,7 @@ SHAPES = (
 )
 LARGE = ((4099,), (140, 30))  # past the usual blocks
 KINDS = ("ordinary", "tiny gradients", "large gradients", "zero gradients", "fading gradients")
+TRANSPOSED = "gradients that are transposed in memory"
 DORMANT_STEPS = 100
 UNSUPPORTED = ("LBFGS", "SparseAdam")
 

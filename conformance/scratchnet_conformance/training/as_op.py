@@ -18,7 +18,7 @@ from ..core.variant import Variants, changed
 from ..engine.attempt import Reference
 from ..engine.check import Check
 from ..explain.diagnosis import Evidence, diagnose
-from ..ops import chain
+from ..ops import chain, symptoms
 from ..ops.planter import Planter
 from ..ops.row import Row
 from ..ops.torch_op import TorchOp
@@ -64,4 +64,5 @@ def in_the_chain(setting: Setting, batches: Any, evidence: Evidence) -> Cause | 
     steps = Evidence(check, check.attempt(examples[0]), examples)
     if steps.key is None:
         return None
-    return diagnose(steps, chain.bugs(Row(loss, ()), Planter(op, steps.key, examples[0])))
+    bugs = chain.bugs(Row(loss, ()), Planter(op, steps.key, examples[0]))
+    return diagnose(steps, bugs) or diagnose(steps, symptoms.of_repeats(steps))

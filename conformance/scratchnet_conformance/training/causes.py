@@ -13,7 +13,7 @@ from ..core.example import Example
 from ..core.expected import Expected, agrees, distance
 from ..core.report import Cause
 from ..engine.attempt import EVIDENCE_STEPS, Attempt
-from ..explain import factors
+from ..explain import factors, noise
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom
 from ..optimizers.variants import bugs_of
 from . import clipping, variants
@@ -110,6 +110,15 @@ def explanations(
         followed = again.steps >= ENOUGH or attempt.example is not evidence.failure.example
         return followed and not (again.failing or again.breakage)
 
+    def right_when_first(attempt: Attempt) -> bool:
+        example = attempt.example
+        for step, *_ in (comparison for comparison in attempt.failing if key in comparison.wrong):
+            batches = example.batches[(step.number or 1) - 1 :]
+            first = replace(example, inputs=example.inputs | step.before, batches=batches)
+            if evidence.check.attempt(first, stop=1).failed:
+                return False
+        return True
+
     pools = any("MaxPool" in type(module).__name__ for module in model.modules())
     if (key := evidence.key) is None:
         return
@@ -138,4 +147,7 @@ def explanations(
     if key.stage == "update" and has_gradients(evidence.failure):
         yield _other_rate
     yield from [in_the_chain] * (key.stage == "backward")
-    yield factors.single_precision
+    yield from noise.NARROWER_TYPES
+    if key.stage != "update" and evidence.failure.progress[0] > 1:
+        text = "state left over from earlier steps: each wrong step is right when it comes first"
+        yield Symptom("leftover-state", text, right_when_first)

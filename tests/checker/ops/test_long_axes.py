@@ -37,7 +37,10 @@ def tiled_softmax(x):
 @pytest.mark.parametrize("block", [32, 1024, 4096])
 def test_a_row_that_is_read_only_in_part(block):
     report = failure(check_op, *rms_norm(block), like="rms_norm")
-    assert report.cause.kind == "block" and f"up to {block:,}" in report.cause.text
+    assert (
+        report.cause.kind == "block"
+        and f"passes at f = {block:,} and fails at f = {block + 1:,}" in report.cause.text
+    )
 
 
 def test_the_value_past_the_block():
@@ -61,7 +64,7 @@ def test_a_last_partial_block():
         return np.broadcast_to(g[:, None], x.shape)
 
     report = failure(check_op, forward, backward, like=lambda x: x.sum(1), shapes="(n,f)")
-    assert "f must be a multiple of 8" in report.cause.text
+    assert "only where f is a multiple of 8" in report.cause.text
 
 
 @pytest.mark.parametrize(

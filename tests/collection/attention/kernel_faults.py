@@ -155,7 +155,7 @@ def split_key_merge_ignores_each_maximum():
     return op(forward, backward, like=SDPA)
 
 
-@faulty("memory-order", "wrong-axis", "swapped")
+@faulty("memory-order", "wrong-axis", "swapped", "indexing")
 def grouped_heads_fold_gradients_in_the_wrong_order():
     """Key heads are repeated side by side, but their gradients are folded as if tiled."""
 

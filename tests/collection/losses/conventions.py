@@ -216,3 +216,16 @@ def cross_entropy_one_hot_summed():
         return -np.sum(targets * log_softmax(logits)), softmax(logits) - targets
 
     return op(forward, chain, like="cross_entropy")
+
+
+@convention
+def logistic_loss_clips_the_probabilities_of_its_logits():
+    """Clips sigmoid(x) to [1e-12, 1 - 1e-12], so the loss is capped while its gradient is not."""
+
+    def forward(logits, target):
+        p, q = np.exp(-np.logaddexp(0, [-logits, logits]))
+        log_p = np.log(np.clip(p, 1e-12, 1 - 1e-12))
+        log_q = np.log(np.clip(q, 1e-12, 1 - 1e-12))
+        return -np.mean(target * log_p + (1 - target) * log_q), (p - target) / p.size
+
+    return op(forward, lambda g, slope: g * slope, like="binary_cross_entropy_with_logits")

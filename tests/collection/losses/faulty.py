@@ -352,7 +352,7 @@ def cross_entropy_diagonal_softmax():
     return op(forward, chain, like="cross_entropy")
 
 
-@faulty("wrong-function", "other")
+@faulty("wrong-function", "other", "wrong-argument")
 def nll_with_binary_derivative():
     """The gradient is the binary loss's, which cancels a diagonal softmax upstream of it."""
 

@@ -10,7 +10,7 @@ def mlp_slope_given_the_input():
     return mlp_like(lambda z, a: 1 - z * z)
 
 
-@faulty("transpose", "other")
+@faulty("transpose", "other", "missing-term")
 def conv_net_kernel_transposed_not_flipped():
     """The kernel is transposed for the input's gradient, where it should be turned."""
     return conv_net_like(lambda kernel: kernel.swapaxes(2, 3))

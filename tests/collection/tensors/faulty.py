@@ -49,7 +49,7 @@ def division_sign_lost():
     return division(backward)
 
 
-@faulty("repeated-indices")
+@faulty("repeated-indices", "missing-term")
 def indexed_add_drops_repeats():
     """An indexed += keeps only the last row for each index."""
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ...core.example import Example
+from ...core.expected import agrees
 from ...core.variant import Variant, Variants, constant
+from ...engine.attempt import Attempt
+from ...explain.diagnosis import Explanation, Symptom
 from ..inputs import data
 from ..planter import Planter
 from ..row import Row, wrapping
@@ -36,10 +40,17 @@ def _scaled_later(twin: Any, x: Tensor, p: float = 0.5, training: bool = True) -
     return x * (1.0 if training else 1 - p)
 
 
-def _bugs(plant: Planter) -> Iterator[Variant]:
+def _masked_otherwise(plant: Planter, attempt: Attempt) -> bool:
+    yours, unmasked = attempt.pair[0], plant.ask(attempt.example)
+    return agrees(yours, replace(unmasked, value=unmasked.value * (yours != 0)))
+
+
+def _bugs(plant: Planter) -> Iterator[Explanation]:
     text = "the backward hands the upstream gradient on unchanged"
     yield from [plant.formula("mask", text, lambda g, x, y, _: g.clone())] * plant.backward
     yield plant.bug("mask", "the mask is not applied to {tensor}", plant.ask)
+    text = "the backward drops other elements than the forward did"
+    yield from [Symptom("mask", text, partial(_masked_otherwise, plant))] * plant.backward
 
 
 AT_TEST_TIME = Variant(
