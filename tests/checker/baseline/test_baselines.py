@@ -51,6 +51,11 @@ def test_the_stored_baseline_replays_without_torch_on_any_blas_kernel(env):
     assert result.status == 0 and result.json["counts"]["passed"] > 70
 
 
+def test_the_stored_baseline_of_version_2_replays():
+    result = command("replay", STORED.with_name("baseline-v2"), "--json", before=NO_TORCH)
+    assert result.status == 0 and result.json["counts"]["passed"] > 70
+
+
 def test_recording_twice_gives_the_same_small_file(tmp_path):
     (tmp_path / "b").mkdir()
     (tmp_path / "b" / "notes.txt").write_text("mine")
