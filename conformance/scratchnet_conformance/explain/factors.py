@@ -16,6 +16,8 @@ from ..core.report import Cause, CauseKind
 from .diagnosis import ENOUGH, Evidence
 
 LARGEST_COUNT, MOST_ELEMENTS = 400, 50
+MEAN_FOR_SUM = ", as when a mean stands for a sum"
+SUM_FOR_MEAN = ", as when a sum stands for a mean or a term is added that many times"
 # Numbers that a factor might be, by the kind of cause and their name.
 Quantities = Mapping[tuple[CauseKind, str], float]
 
@@ -71,13 +73,8 @@ def factor(evidence: Evidence, quantities: Callable[[Example, Step], Quantities]
         numbers = [own.get((kind, suspect), math.nan) for own in suspects]
         if any(numbers) and all(_fits(s, n and n**power) for s, n in zip(samples, numbers)):
             text = f"{name} is torch's {'divided by' if power < 0 else 'times'} {suspect}"
-            if (
-                kind == "size-factor"
-                and "√" not in suspect
-                and not {"-", "/"} & {*suspect}
-                and "over" not in suspect
-            ):
-                text += ": a mean where a sum belongs" if power < 0 else ": a sum for a mean"
+            if kind == "size-factor" and not {*"√-/"} & {*suspect} and "over" not in suspect:
+                text += MEAN_FOR_SUM if power < 0 else SUM_FOR_MEAN
             named = Cause(kind, text, len(samples))
             break
     if constant is None or not all(_fits(sample, constant) for sample in samples):
@@ -129,5 +126,6 @@ def counts(evidence: Evidence) -> Cause | None:
                 return None
             fractions.add(simple)
     simplest = sorted(fractions, key=lambda f: f.numerator + f.denominator)[:ENOUGH]
-    text = f"a count is wrong: {evidence.key} is off by factors of {', '.join(map(str, simplest))}"
+    text = f"{evidence.key} is off by simple fractions ({', '.join(map(str, simplest))})"
+    text += ", as when a count is wrong"
     return Cause("size-factor", text, len(samples)) if len(simplest) == ENOUGH else None

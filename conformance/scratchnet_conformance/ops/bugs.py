@@ -117,8 +117,12 @@ def known(posed: Posed, plant: Planter) -> Iterator[Explanation]:
 
     row, example = posed.row, plant.example
     if plant.backward:
-        text = "the backward ignores the upstream gradient"
-        text += "" if example.upstream[0].ndim else "; loss() multiplies it in for you"
+        text = "{tensor} ignores the upstream gradient"
+        text += (
+            ""
+            if example.upstream[0].ndim or example.learns[1:]
+            else "; loss() multiplies it in for you"
+        )
         yield plant.upstream("ignored-upstream", text, np.ones_like)
         for how, one in ONE_FOR_ALL.items():
             text = f"the backward scales everything by the upstream gradient's {how}"

@@ -20,7 +20,7 @@ from ..explain import factors, noise
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom, diagnose
 from ..explain.live import LiveCheck, fresh_count
 from . import bugs, chain, dependence, graph_faults, last_resorts, locality, symptoms
-from .examples import roomy
+from .examples import lengths_in, roomy
 from .planter import Planter
 from .posing import Posed
 from .torch_op import TorchOp
@@ -45,9 +45,7 @@ class Causes:
         first, output = next(iter(example.inputs.values())), example.upstream[0]
         sizes: dict[str, float] = {"the batch size": len(first) if first.ndim else 1}
         sizes |= {"the width": (first.shape or [1])[-1], "the element count": first.size}
-        for item, array in zip(self.posed.row.inputs, example.inputs.values()):
-            named = zip(item.axes[::-1], array.shape[::-1])
-            sizes |= {f"the size {axis}": size for axis, size in named if not axis.isdigit()}
+        sizes |= {f"the size {axis}": n for axis, n in lengths_in(self.posed, example).items()}
         sizes["the output's element count"] = output.size
         sizes["the output's height × width"] = math.prod(output.shape[-2:])
         if isinstance(kernel := example.options.get("kernel_size"), int):

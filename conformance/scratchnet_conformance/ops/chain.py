@@ -132,7 +132,7 @@ def _whole_terms(plant: Planter) -> Iterator[Variant]:
         text = f"only the diagonal of the Jacobian: {text}"
         yield plant.bug("missing-term", text, partial(_diagonal, plant, axis))
     for index, key in enumerate(output_keys(len(upstream)) if upstream[1:] else ()):
-        text = f"the backward ignores the upstream gradient of {key}"
+        text = f"{plant.key} ignores the upstream gradient of {key}"
         yield plant.altered("ignored-upstream", text, partial(_without_output, index))
     yield from rows_left_out(plant)
     for name in plant.example.learns:

@@ -105,6 +105,13 @@ def sizes_of(choices: Choices) -> Sizes:
     return sizes | dict(choices["stretch"])
 
 
+def lengths_in(posed: Posed, example: Example) -> Sizes:
+    """As the arrays have them: a row may add to what was chosen, such as a kernel's reach."""
+    pairs = zip(posed.row.inputs, example.inputs.values())
+    named = (zip(item.axes[::-1], array.shape[::-1]) for item, array in pairs)
+    return {axis: size for sizes in named for axis, size in sizes if not axis.isdigit()}
+
+
 def _array(item: Input, sizes: Sizes, rng: Generator, choices: Choices) -> Array:
     if item.limit:
         return fill.indices(

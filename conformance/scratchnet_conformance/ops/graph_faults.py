@@ -113,13 +113,13 @@ def wrong_slope(op: TorchOp, evidence: Evidence) -> Cause | None:
     for place in places:
         factors = np.concatenate([fits[place][1] for fits in found])
         if np.ptp(factors) < op.precision.eps**0.33 * abs(factors[0] - 1):
-            steps = " or ".join(dict.fromkeys(found[0][place][0] for place in places))
-            text = f"the gradient is {factors[0]:.4g} times torch's from one step on: {steps}"
+            steps = " or of ".join(dict.fromkeys(found[0][place][0] for place in places))
+            text = f"the backward of {steps} is off by a constant or a size"
             return Cause("factor", text, len(found))
     names = [*dict.fromkeys(found[0][p][0] for p in places if found[0][p][0] not in PRODUCTS)]
     text = f"the backward of {' or of '.join(names)} multiplies by the wrong slope"
     text += ", which alone accounts for every gradient"
-    return Cause("wrong-function", text, len(found)) if 0 < len(names) <= ENOUGH else None
+    return Cause("wrong-function", text, len(found)) if 0 < len(names) <= 2 else None
 
 
 def _remembering(twin: Twin, saved: list[Tensor], instead: dict[int, int]) -> Twin:

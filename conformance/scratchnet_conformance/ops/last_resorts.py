@@ -64,9 +64,7 @@ def _threshold(evidence: Evidence) -> Cause | None:
     below = int(np.count_nonzero(np.array(sizes) < start))
     if start < 1 or min(below, sum(wrong)) < 10 * ENOUGH:
         return None
-    text = (
-        f"a shortcut for large inputs is wrong or starts too soon: all is right below {start:.3g}"
-    )
+    text = f"only inputs of {start:.3g} or more are wrong, as when a shortcut starts too soon"
     return Cause("threshold", text, len(evidence.wrong))
 
 

@@ -5,12 +5,13 @@ from itertools import product, takewhile
 
 import numpy as np
 
+from ..core.example import Example
 from ..core.expected import shares
 from ..core.report import Cause
 from ..engine.attempt import Attempt
 from ..explain.diagnosis import ENOUGH, Evidence
 from ..explain.live import LiveCheck
-from .examples import roomy, sizes_of
+from .examples import lengths_in, roomy, sizes_of
 from .posing import Posed
 
 TILES = (4, 8, 16, 32, 64, 128)
@@ -25,6 +26,12 @@ def _options_needed(posed: Posed, evidence: Evidence) -> list[str]:
     return needs + [example.choices["form"]] * bool(example.choices["form"])
 
 
+def _lengths(posed: Posed, example: Example) -> dict[str, int]:
+    """A form may move the axes, and then the sizes that were chosen stand."""
+    found = {} if example.choices["form"] else lengths_in(posed, example)
+    return {axis: found.get(axis, size) for axis, size in sizes_of(example.choices).items()}
+
+
 def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
     """Right on whole blocks and wrong on others, or right up to one block and wrong beyond."""
     sizes = sizes_of(evidence.smallest.example.choices)
@@ -34,6 +41,9 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
     def cures(axes: list[str], *lengths: int) -> Iterator[bool]:
         stretched = [{**choices, "stretch": tuple((a, n) for a in axes)} for n in lengths]
         return map(evidence.cured, check.reseeded(stretched, TRIES))
+
+    def length(axis: str, chosen: int) -> int:
+        return _lengths(posed, check.example({**choices, "stretch": ((axis, chosen),)}))[axis]
 
     # Lost digits grow with the size too, and have nothing to do with blocks.
     if (
@@ -50,7 +60,9 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
             and not any(cures(group, tile + tile // 2, 2 * tile - 1))
         ):
             size = f"a multiple of {tile}" if all(cures(group, 3 * tile)) else "a power of two"
-            text = f"it is right only where {' and '.join(group)} is {size}"
+            added = {axis: length(axis, tile) - tile for axis in group}
+            names = " and ".join(f"{axis} - {n}" if n else axis for axis, n in added.items())
+            text = f"it is right only where {names} is {size}"
             text += ", as when a last block or an uneven split is mishandled"
             return Cause("block", text, 2 * TRIES)
     for axis in sorted((*posed.free, *posed.sizes), key=lambda axis: -sizes[axis]):
@@ -61,7 +73,8 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
         beyond = [n for last in right[-1:] for n in (2 * last - 1, 3 * last - 1) if n in allowed]
         if right and sum(cures([axis], *beyond, sizes[axis])) <= TRIES * 2 // 3:
             # Only what was seen: the block may be any size between the two.
-            text = f"it passes at {axis} = {right[-1]:,} and fails at {axis} = {sizes[axis]:,}"
+            good, bad = length(axis, right[-1]), _lengths(posed, evidence.smallest.example)[axis]
+            text = f"it passes at {axis} = {good:,} and fails at {axis} = {bad:,}"
             text += "".join(f", with {option}" for option in _options_needed(posed, evidence))
             return Cause(
                 "block", f"it goes wrong past some size, as at a block's edge: {text}", 2 * TRIES
@@ -91,7 +104,10 @@ def where(posed: Posed, evidence: Evidence) -> str:
         common = [p for p in _places(large[0]) if all(p in _places(a) for a in large[1:])]
         facts += [f"{evidence.key} is wrong only {common[0]}"] if common else []
     least = {axis: min(posed.sizes.get(axis, posed.row.short)) for axis in sizes_of(choices)}
-    needs = [f"{axis} = {size:,}" for axis, size in sizes_of(choices).items() if size > least[axis]]
+    lengths = _lengths(posed, evidence.smallest.example)
+    needs = [
+        f"{axis} = {lengths[axis]:,}" for axis, n in sizes_of(choices).items() if n > least[axis]
+    ]
     needs += _options_needed(posed, evidence)
     facts += [f"the simplest failure found needs {', '.join(needs)}"] if needs else []
     return f"Where: {'; '.join(facts)}." if facts else ""

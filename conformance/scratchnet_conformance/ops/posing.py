@@ -19,8 +19,8 @@ from ..core.call import Call
 from ..core.keywords import declared, parameters_of, spellings_in, takes_any_keyword
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS
 from .features import Feature, Form, features_of
-from .inputs import Input, free_axes, parse
-from .row import Row
+from .inputs import ANY, Input, free_axes, parse, size_of
+from .row import Options, Row, Sizes
 from .rows import OPS
 
 MAX_ELEMENTS = 20_000_000
@@ -89,12 +89,31 @@ def _renamed(extra: Input, row: Row, inputs: list[Input]) -> tuple[str, ...]:
     return tuple(renamed.get(axis, axis) for axis in extra.axes)
 
 
+def _settling(row: Row, inputs: list[Input]) -> Any:
+    """The row settles its sizes under its own names for them, whatever they are now."""
+    pairs = (zip(old.axes, new.axes) for old, new in zip(row.inputs, inputs) if _alike(old, new))
+    called = {own: axis for pair in pairs for own, axis in pair}
+
+    def settle(sizes: Sizes, options: Options) -> None:
+        before = sizes | {own: size_of(axis, sizes) for own, axis in called.items()}
+        row.settle(after := dict(before), options)
+        changed = {called.get(own, own): n for own, n in after.items() if n != before.get(own)}
+        sizes |= {axis: size for axis, size in changed.items() if axis in sizes}
+
+    return settle
+
+
+def _alike(old: Input, new: Input) -> bool:
+    return len(old.axes) == len(new.axes) and ANY not in new.axes
+
+
 def _known(name: str, call: Call) -> Posed:
     row = OPS[name]
     if signature := call.details.get("shapes"):
         inputs = _reshaped(row, signature)
         extras = [replace(extra, axes=_renamed(extra, row, inputs)) for extra in row.extras]
-        return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras)))
+        settle = _settling(row, inputs)
+        return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras), settle=settle))
     count, others = 0, spellings_in(declared(call.functions["forward"], 1), row.keywords)
     keywords = {*row.keywords, *(word for words in others.values() for word in words)}
     for parameter in parameters_of(call.functions["forward"]):

@@ -85,6 +85,8 @@ def _at_kinks_only(op: TorchOp, tied: bool, attempt: Attempt) -> bool:
 def of_kinks(op: TorchOp) -> Iterator[Symptom]:
     text = "tied maxima do not share the gradient: its total is off"
     yield Symptom("ties", text, partial(_at_kinks_only, op, True))
+    text = "the gradient is NaN or infinite exactly at a kink, as after a 0 / 0"
+    yield Symptom("kink", text, lambda a: _not_finite(a) and _at_kinks_only(op, False, a))
     text = "exactly at the kink the gradient is not between the two slopes"
     yield Symptom("kink", text, partial(_at_kinks_only, op, False))
 
@@ -184,7 +186,7 @@ def _passed_or_blocked(attempt: Attempt) -> bool:
 OF_ROUTING = (
     Symptom(
         "repeated-indices",
-        "a place that is used twice gets one share of the gradient: use np.add.at or +=",
+        "a place that is used twice gets one share of the gradient: add them, as with np.add.at",
         _one_share_of_several,
     ),
     Symptom(
@@ -214,7 +216,9 @@ def _not_finite(attempt: Attempt) -> bool:
 
 def overflow(evidence: Evidence) -> Iterator[Symptom]:
     if _not_finite(evidence.failure):
-        text = f"{evidence.key} is NaN or infinite at extremes: an overflow, a log of 0 or 0 / 0"
+        text = (
+            f"{evidence.key} is NaN or infinite at extremes, as after an overflow, log 0 or 0 / 0"
+        )
         yield Symptom("overflow", text, lambda a: _not_finite(a) or _right_when_wider(evidence, a))
 
 

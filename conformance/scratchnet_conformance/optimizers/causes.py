@@ -65,7 +65,7 @@ def explanations(evidence: Evidence, family: str, passed: list[str]) -> Iterator
         text = f"{off.option} is mishandled: every failure passes with {off.option}={off.value}"
         yield Symptom(kind, text, partial(cured_by, options_of([off])))
     if "lr" in passed:
-        text = "lr is applied in the wrong place: every failure passes with lr=1"
+        text = "lr is mishandled: every failure passes with lr=1"
         yield Symptom("option", text, lambda a: not a.example.rates and cured_by({"lr": 1.0}, a))
     for place, what in enumerate(("gradients", "squares") if "betas" in passed else ()):
         text = (

@@ -67,7 +67,7 @@ NO_SHARE = _bug("missing-term", "an average lacks its 1 - β", *ADAMS, "RMSprop"
 NO_ROOT = _bug("wrong-function", "the square root is missing", *ROOTED)
 BETAS_SWAPPED = _bug("misused-option", "beta1 and beta2 are swapped", *ADAMS)
 STEP_PER_TENSOR = _bug("step-count", "the step count goes up once per tensor", *ADAMS)
-ONE_COUNT = _bug("step-count", "one step count serves all tensors, even those that were skipped")
+ONE_COUNT = _bug("step-count", "a tensor's step count goes up even when its gradient is None")
 STEP_STUCK = _bug("step-count", "the step count does not go up with each step", *ADAMS)
 STEP_AHEAD = _bug("step-count", "the step count is one ahead", *ADAMS, "Adagrad")
 MEAN_UNCORRECTED = _bug("missing-term", "the mean's bias correction is missing", *ADAMS)
@@ -81,7 +81,7 @@ EPOCHS = range(2, 17)
 
 
 def _never(option: str, cause: CauseKind = "ignored-option", off: Any = 0.0) -> Variant:
-    text = f"{option} is never applied"
+    text = f"{option} has no effect"
     return Variant(text, text, cause, option=option, value=off, stage="update")
 
 

@@ -17,7 +17,7 @@ def test_the_report_of_a_fault():
     assert "x = [[0.], [0.]]" in text and "upstream = [[1.], [1.]]" in text
     assert "grad bias[0]: yours 1.0, torch 2.0, rounding allows" in text
     assert "Finite differences of your own forward agree with torch." in text
-    assert "divided by the batch size: a mean where a sum belongs" in text
+    assert "divided by the batch size, as when a mean stands for a sum" in text
     assert report.cause.fits >= 20 and report.fails_on == "It fails on ordinary inputs."
 
 

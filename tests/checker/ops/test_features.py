@@ -232,3 +232,20 @@ def test_what_a_signature_can_ask_for():
 def test_a_signature_that_makes_no_sense(shapes):
     with pytest.raises(InputError):
         seen(torch.clone, shapes)
+
+
+@pytest.mark.parametrize("shapes", ["(n,c,h,w),(o,c,3,3),(o)", "(b,c,s,s),(f,c,k,k),(f)"])
+def test_images_fit_the_kernel_under_any_signature(shapes):
+    def forward(x, weight, bias):
+        windows = np.lib.stride_tricks.sliding_window_view(x, weight.shape[2:], axis=(2, 3))
+        output = np.einsum("nchwpq,ocpq->nohw", windows, weight) + bias[:, None, None]
+        return output, (x, weight, windows)
+
+    def backward(g, cache):
+        x, weight, windows = cache
+        dx, (h, w) = np.zeros_like(x), g.shape[2:]
+        for p, q in np.ndindex(weight.shape[2:]):
+            dx[:, :, p : p + h, q : q + w] += np.einsum("nohw,oc->nchw", g, weight[:, :, p, q])
+        return dx, np.einsum("nohw,nchwpq->ocpq", g, windows), g.sum((0, 2, 3))
+
+    assert check_op(forward, backward, like="conv2d", shapes=shapes, profile="quick").passed

@@ -88,3 +88,17 @@ def test_a_pass_says_what_it_covered():
 def test_slow_code_gets_shorter_axes_and_is_told_so():
     report = check_op(*scalar_graph(styles.Value, np.tanh), like=torch.tanh, shapes="(n,f)")
     assert "4,097" not in report.covered[0] and "n to " in report.covered[0]
+
+
+def test_a_size_in_a_cause_is_that_of_the_array():
+    """A convolution's drawn width leaves out the kernel's reach."""
+
+    def forward(x, weight):
+        windows = np.lib.stride_tricks.sliding_window_view(x, weight.shape[2], axis=2)
+        output = np.einsum("ncwq,ocq->now", windows, weight)
+        output[..., 64:] = 0
+        return output, None
+
+    shapes = "(n,c,w),(o,i,3)"
+    report = failure(check_op, forward, lambda g, _: (None, None), like="conv1d", shapes=shapes)
+    assert "passes at w = 66 and fails at w = 67" in report.cause.text
