@@ -139,7 +139,9 @@ def best_reading(check: LiveCheck, found: Survey) -> tuple[LiveCheck, Survey]:
                 return True
         return False
 
-    if found.clearest and explore(check, found.clearest, ROUNDS):
+    # No convention shows on long axes alone, though one may hide a fault there.
+    short = any(not failure.choices.get("stretch") for failure in found.failures)
+    if found.clearest and short and explore(check, found.clearest, ROUNDS):
         added = [variant for variant in best[0].variants if variant not in check.variants]
         for spare in added if added[1:] else ():
             fewer = replace(check, variants=tuple(v for v in best[0].variants if v != spare))

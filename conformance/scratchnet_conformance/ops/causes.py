@@ -193,7 +193,7 @@ class Causes:
             yield symptoms.wrong_slope(evidence)
         if evidence.key and failure.pair[0].shape == failure.pair[1].value.shape:
             yield from last_resorts.specific(evidence)
-            yield factors.counts
+            yield from (partial(locality.mixed_sizes, self.check, self.posed), factors.counts)
             yield from [partial(self._at_one_size, self._in_the_graph)] * bool(backward)
             yield partial(self._at_one_size, dependence.other_elements)
             yield from last_resorts.vague(evidence)

@@ -1,5 +1,6 @@
 """Bugs in the chain rule, planted one at a time in torch's own graph. They suit any op."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -58,7 +59,7 @@ def edges_of(outputs: list[Tensor]) -> list[Edge]:
 
 
 def step_of(node: Any) -> str:
-    return str(node.name().partition("Backward")[0].lower().removeprefix("safe"))
+    return re.sub("^(Safe|Native)|Backward.*", "", node.name()).lower()
 
 
 def _planting(places: tuple[int, ...], change: Change) -> Any:

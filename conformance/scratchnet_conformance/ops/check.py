@@ -1,5 +1,6 @@
 """The check of one op."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -144,6 +145,10 @@ class OpCheck(LiveCheck):
         plain = {**failure.example.choices, **plain}
         if HARD_TARGETS in self.catalogue and not self.attempt(self.example(plain)).failed:
             fixed.add(HARD_TARGETS.name)  # it handles soft ones, if only in part
+        # Code that gives numbers for torch's axes, and a right output, is meant for them.
+        culprit = failure.culprit and failure.culprit.stage
+        if culprit == "backward" and math.isfinite(failure.distance) and not failure.breakage:
+            fixed |= {c.name for c in self.catalogue if c.group == "rank"}
         return [c for c in self.catalogue if c.sought and c.name not in fixed]
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:

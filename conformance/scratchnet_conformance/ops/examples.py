@@ -22,6 +22,7 @@ from .torch_op import TorchOp
 
 USUALLY = 4  # examples with short axes for each with a long one, and likewise without a feature
 FREE = ("real", "root")  # inputs that stay valid whatever their values
+_VIEWS = ("columns", "strided")
 Stretch = tuple[str, int]
 
 
@@ -95,6 +96,7 @@ def corners(posed: Posed) -> list[Choices]:
     """Each kind of numbers, and each option alone, plain and extreme."""
     kinds = ("ordinary", "huge values", "tiny values", "whole numbers")
     chosen: list[Choices] = [{"kind": kind} for kind in fill.KINDS]
+    chosen += [{"kind": fill.VIEWS, "view": view} for view in _VIEWS]
     chosen += [option | {"kind": kind} for option in alone(posed) for kind in kinds]
     chosen += [roomy(posed, False), *(tiny(posed) | {"kind": kind} for kind in fill.KINKS)]
     return [{**roomy(posed), "all awkward": True, **corner} for corner in chosen]
@@ -183,7 +185,7 @@ def build(
         labels = next((inputs[other] for other in others if inputs[other].dtype.kind == "i"), None)
         inputs[name] = fill.hiding(choices["seed"], inputs[name], form.hidden, labels)
     present = [*row.inputs, *(e for e in row.extras if options.get(e.name) is not None)]
-    view = ("columns", "strided")[choices["seed"] % 2] * (kind == fill.VIEWS)
+    view = choices.get("view", _VIEWS[choices["seed"] % 2]) * (kind == fill.VIEWS)
     example = Example(
         {name: cast(array, dtype) for name, array in inputs.items()},
         {name: cast(value, dtype) for name, value in options.items()},

@@ -72,6 +72,7 @@ def _ranks(row: Row, declared: bool) -> Iterator[Feature]:
         forms = {name: Form(partial(_spliced, ANY, lead)) for name, lead in leads.items()}
         yield Feature("any leading axes", "rank", forms)
         return
+    limits = {item.limit for item in row.inputs}
     for extra in row.ranks if first else ():
 
         def change(item: Input, extra: int = extra) -> Input:
@@ -83,7 +84,9 @@ def _ranks(row: Row, declared: bool) -> Iterator[Feature]:
 
         count = len(first) + extra
         name = f"{count} ax{'i' if count == 1 else 'e'}s"
-        shared = [i.name for i in row.inputs if i.learns and change(i) == i and extra == 1]
+        # A table's gradient is scattered, which suits any rank without meaning to.
+        summed = (i for i in row.inputs if i.parameter and not limits & {*i.axes[:1]})
+        shared = [item.name for item in summed if item.learns and extra == 1]
         gates = () if declared and extra > 0 else ((name,),)
         if count:
             yield Feature(

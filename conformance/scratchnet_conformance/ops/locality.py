@@ -1,7 +1,7 @@
 """Where an error lies: among the sizes, in the tensor and among the options."""
 
 from collections.abc import Iterator
-from itertools import product, takewhile
+from itertools import combinations, product, takewhile
 
 import numpy as np
 
@@ -79,6 +79,21 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
             return Cause(
                 "block", f"it goes wrong past some size, as at a block's edge: {text}", 2 * TRIES
             )
+    return None
+
+
+def mixed_sizes(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
+    """Right whenever two sizes are equal, and wrong whenever they differ."""
+    choices = {**evidence.failure.example.choices, **roomy(posed), "stretch": ()}
+
+    def cures(axes: tuple[str, str], *pairs: tuple[int, int]) -> Iterator[bool]:
+        stretched = [{**choices, "stretch": tuple(zip(axes, pair))} for pair in pairs]
+        return map(evidence.cured, check.reseeded(stretched, TRIES))
+
+    for axes in combinations(posed.free, 2):
+        if all(cures(axes, (3, 3), (5, 5), (6, 6))) and not any(cures(axes, (4, 7), (7, 5))):
+            text = f"it is right only where {' = '.join(axes)}, as when one stands for the other"
+            return Cause("wrong-axis", text, 2 * TRIES)
     return None
 
 

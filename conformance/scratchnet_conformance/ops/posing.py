@@ -128,10 +128,11 @@ def _known(name: str, call: Call) -> Posed:
 def _module_twin(module: nn.Module, count: int) -> Any:
     module = copy.deepcopy(module)
     names = [name for name, _ in module.named_parameters()]
+    takes = len(parameters_of(module.forward))  # a subclass may take its two states apart
 
     def twin(*tensors: Tensor, **options: Any) -> Any:
         inputs: tuple[Any, ...] = tensors[:count]
-        if isinstance(module, (nn.LSTM, nn.LSTMCell)) and count == 3:
+        if isinstance(module, (nn.LSTM, nn.LSTMCell)) and count == 3 > takes:
             inputs = inputs[0], inputs[1:]
         sample = next(tensor for tensor in tensors if tensor.is_floating_point())
         state = dict(zip(names, tensors[count:]))

@@ -78,27 +78,24 @@ def _wrong_buffer(evidence: Evidence) -> Cause | None:
 
 
 def _other_rate(evidence: Evidence) -> Cause | None:
-    """In each step every update is torch's times one factor, which is not the same throughout."""
-    found = []
+    """In each step every update or gradient is torch's times one factor, which changes."""
+    found, stage = [], evidence.key and evidence.key.stage
     for comparison in evidence.failure.failing:
-        pairs = [comparison.pair(key) for key in comparison.outcomes if key.stage == "update"]
+        pairs = [comparison.pair(key) for key in comparison.outcomes if key.stage == stage]
         along = sum(np.vdot(yours, e.value) for yours, e in pairs)
         ratio = along / sum(np.vdot(e.value, e.value) for _, e in pairs)
         scaled = ((y, Expected(e.value * ratio, 2 * max(ratio, 1) * e.bound)) for y, e in pairs)
         if not all(agrees(*pair) for pair in scaled):
             return None
         found += [f"{ratio:.4g} at step {comparison.step.number}"] * bool(comparison.wrong)
-    text, details = (
-        f"the update is torch's times {', '.join(found[:ENOUGH])}",
-        evidence.check.call.details,
-    )
-    if "clip" in details and "scheduler" in details:
+    details, what = evidence.check.call.details, "update" if stage == "update" else "gradient"
+    text = f"the {what} is torch's times {', '.join(found[:ENOUGH])}"
+    if "clip" in details and "scheduler" in details and stage == "update":
         text = f"either the clipping or the schedule is off, so try one alone: {text}"
     else:
         text = f"the {'clipping' if 'clip' in details else 'schedule'} is not torch's: {text}"
-    return (
-        Cause("clipping" if "clip" in details else "schedule", text, len(found)) if found else None
-    )
+    kind: Any = "clipping" if "clip" in details else "schedule"
+    return Cause(kind, text, len(found)) if found else None
 
 
 def explanations(
@@ -144,7 +141,8 @@ def explanations(
             "tied maxima do not share the gradient: with the inputs shaken a little, all is right"
         )
         yield Symptom("ties", text, lambda a: pools and cured(_shaken, a))
-    if key.stage == "update" and has_gradients(evidence.failure):
+    clipped = key.stage == "backward" and "clip" in evidence.check.call.details
+    if clipped or (key.stage == "update" and has_gradients(evidence.failure)):
         yield _other_rate
     yield from [in_the_chain] * (key.stage == "backward")
     yield from noise.NARROWER_TYPES
