@@ -24,6 +24,7 @@ from .row import Options, Row, Sizes
 from .rows import OPS
 
 MAX_ELEMENTS = 20_000_000
+MOST_WHEN_SHORT = 50_000  # elements; a row's short sizes were chosen for its own number of axes
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,10 @@ def _known(name: str, call: Call) -> Posed:
     if signature := call.details.get("shapes"):
         inputs = _reshaped(row, signature)
         extras = [replace(extra, axes=_renamed(extra, row, inputs)) for extra in row.extras]
-        settle = _settling(row, inputs)
-        return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras), settle=settle))
+        rank = max(len(item.axes) for item in inputs)
+        short = [size for size in row.short if size**rank <= MOST_WHEN_SHORT]
+        row = replace(row, settle=_settling(row, inputs), short=short)
+        return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras)))
     count, others = 0, spellings_in(declared(call.functions["forward"], 1), row.keywords)
     keywords = {*row.keywords, *(word for words in others.values() for word in words)}
     for parameter in parameters_of(call.functions["forward"]):

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from scratchnet import InputError, ops
-from scratchnet_conformance import check_op, layer
+from scratchnet_conformance import Mismatch, check_op, layer
 from tests.conftest import failure
 
 ATTENTION = "scaled_dot_product_attention"
@@ -249,3 +249,18 @@ def test_images_fit_the_kernel_under_any_signature(shapes):
         return dx, np.einsum("nohw,nchwpq->ocpq", g, windows), g.sum((0, 2, 3))
 
     assert check_op(forward, backward, like="conv2d", shapes=shapes, profile="quick").passed
+
+
+@pytest.mark.parametrize("kept, verdict", [(0.5, "pass"), (0.6, "fault")])
+def test_dropout_of_images(kept, verdict):
+    rng = np.random.default_rng(0)
+
+    def forward(x):
+        mask = 2.0 * (rng.random(x.shape) < kept)
+        return x * mask, mask
+
+    try:
+        report = check_op(forward, np.multiply, like="dropout", shapes="(n,c,h,w)")
+    except Mismatch as mismatch:
+        report = mismatch.report
+    assert report.verdict == verdict
