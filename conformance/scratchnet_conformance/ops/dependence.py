@@ -15,6 +15,7 @@ from ..explain.diagnosis import ENOUGH, Evidence
 
 LONGEST = 12  # an axis that is gone through
 EXAMPLES = 6  # a ReLU or a maximum hides an element in one example, but not in them all
+MOST_WORK = 300
 Slice = tuple[str, int, int]  # an array, an axis and a place along it
 
 
@@ -49,7 +50,8 @@ def _reaction(evidence: Evidence, attempt: Attempt, piece: Slice) -> Array:
 
 def other_elements(evidence: Evidence) -> Cause | None:
     """The evidence is at one choice of sizes."""
-    if len(attempts := evidence.wrong[:EXAMPLES]) < ENOUGH:
+    attempts = evidence.wrong[:EXAMPLES]
+    if len(attempts) < ENOUGH or len([*_slices(attempts[0])]) * attempts[0].work > MOST_WORK:
         return None
     found: dict[Slice, Array] = {}
     for piece in _slices(attempts[0]):

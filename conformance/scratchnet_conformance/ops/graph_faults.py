@@ -24,10 +24,14 @@ from .chain import edges_of, step_of
 from .planter import Planter
 from .torch_op import TorchOp, Twin
 
-MOST_PASSES = 2_000  # backward passes for one example
 UPSTREAMS = 3
 SPARE_EQUATIONS = 4  # with fewer, any error would fit
 PRODUCTS = ("mm", "addmm", "bmm", "mv", "convolution", "t", "transpose", "permute")
+
+
+def _most_passes(example: Example) -> int:
+    """Backward passes for one example. Fewer for a large one, to bound time and memory."""
+    return min(2_000, 3_000_000 // example.size)
 
 
 class _Graph(NamedTuple):
@@ -78,7 +82,7 @@ def _scalings(op: TorchOp, attempts: list[Attempt]) -> dict[int, tuple[str, Arra
     passes = 0
     for place, flows in sorted(flowing.items(), key=lambda item: item[1][0].numel()):
         node, index = edges[place]
-        if (passes := passes + flows[0].numel()) > MOST_PASSES:
+        if (passes := passes + flows[0].numel()) > _most_passes(attempts[0].example):
             break
         start = GradientEdge(*node.next_functions[index])
         units = torch.eye(flows[0].numel()).to(flows[0]).reshape(-1, *flows[0].shape)
@@ -175,7 +179,9 @@ def wrong_saved_values(plant: Planter, failure: Attempt) -> Iterator[Variant]:
         name = _naming(saved, graph)
         forms = [(t.shape, t.dtype) if t.is_floating_point() else None for t in saved]
         pairs = [(a, b) for a, b in permutations(range(len(saved)), 2) if forms[a] == forms[b]]
-        for right, wrong in [pair for pair in pairs if forms[pair[0]]][:MOST_PASSES]:
+        for right, wrong in [pair for pair in pairs if forms[pair[0]]][
+            : _most_passes(failure.example)
+        ]:
             instead[right] = wrong
             if (np.abs(graph.backward(failure.example) - yours) <= 100 * bound).all():
                 texts[right, wrong] = (
