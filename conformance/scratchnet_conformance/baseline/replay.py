@@ -12,7 +12,7 @@ from ..core.expected import Expected, agrees
 from ..core.layout import LAYOUTS
 from ..core.report import Report
 from ..core.variant import OF_ANY_CHECK, Variants
-from ..engine.attempt import Reference
+from ..engine.attempt import Reference, loose_among, tightened
 from ..engine.check import Check
 from ..engine.survey import survey
 from ..engine.verdict import conclude, locate, seen_cause
@@ -72,6 +72,10 @@ def record_of(check: Check, example: Example) -> Record:
     steps = [reference.expected(Step(None)) for _ in example.batches]
     answered = [step or {} for step in steps]
     spans = reference.at_kinks(Step(None))
+    if spans and reference.probes and loose_among(spans, check.call.precision.sharp):
+        probed = reference.probes(Step(None), answered[0]).expected
+        answered[0] = {key: tightened(e, probed[key]) for key, e in answered[0].items()}
+        spans = {key: tightened(e, probed[key]) for key, e in spans.items()}
     spans = {key: e for key, e in spans.items() if not _same(e, answered[0][key])}
     if check.call.name == "check_training":
         answered = [{key: digested(e) for key, e in step.items()} for step in answered]

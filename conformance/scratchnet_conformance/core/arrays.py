@@ -36,6 +36,14 @@ def to_numpy(value: Any) -> Array | None:
     return array if array.dtype.kind in "biuf" else None
 
 
+def borrowed(tensor: "torch.Tensor") -> Array:
+    """A module's parameter, with no copy if that can be helped. It cannot be written to."""
+    tensor = tensor.detach().cpu()
+    array = (tensor if tensor.element_size() >= 4 else tensor.float()).numpy().view()
+    array.flags.writeable = False
+    return array
+
+
 def to_torch(value: Any, device: "torch.device", dtype: str = "float64") -> Any:
     """Always a copy: an alias would let an in-place update pass against itself."""
     import torch

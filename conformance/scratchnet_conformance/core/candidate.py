@@ -30,6 +30,7 @@ class Step:
     kept: Array | None = None  # where the candidate draws a mask
     needs: Variants = ()  # conventions that it was seen to follow
     notes: tuple[str, ...] = ()
+    outputs: dict[str, list[Array]] = field(default_factory=dict)  # of layers, one for each call
 
 
 class Breakage(Exception):

@@ -24,7 +24,7 @@ class Example:
 
     inputs: dict[str, Array]  # an op's inputs, or the parameters at the start of a run
     options: dict[str, Any]  # an op's options, or hyperparameters
-    # What each step is fed: an op's upstream gradients, an optimiser's gradients, or (x, y).
+    # What each step is fed: an op's upstream gradients, an optimiser's gradients, or (*xs, y).
     batches: Sequence[Sequence[Array]] = ()
     choices: Choices = field(default_factory=dict)
     # Names, by the part that they play.
@@ -39,6 +39,8 @@ class Example:
     rates: Sequence[float] = ()  # by step, where the candidate is told the rate
     spellings: dict[str, list[str]] = field(default_factory=dict)  # the candidate's, of options
     aliases: dict[str, str] = field(default_factory=dict)  # other names of tied parameters
+    # Where a batch's inputs come in a tuple of their own, as many blanks. In a dict, its keys.
+    packing: Sequence[str] = ()
 
     @property
     def size(self) -> int:

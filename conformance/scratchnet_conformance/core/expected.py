@@ -8,6 +8,8 @@ import numpy as np
 
 from scratchnet.ops import Array
 
+from .precision import FLOAT64
+
 Stage = Literal["forward", "backward", "update"]
 # In the order of the flow, with the word that stands before a tensor's name.
 STAGES: dict[Stage, str] = {"forward": "", "backward": "grad ", "update": "update "}
@@ -22,16 +24,31 @@ class Key(NamedTuple):
     def __str__(self) -> str:
         return STAGES[self.stage] + self.name
 
+    @classmethod
+    def output_of(cls, layer: str) -> "Key":
+        return cls("forward", f"{layer}.output")
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0]
+
 
 @dataclass(frozen=True)
 class Expected:
     value: Array  # not finite where torch has no answer
     bound: Array  # infinite where rounding could do anything
     ties: Array | None = None  # numbers the groups of elements whose total is fixed
+    probed: bool = False  # the bound is from probes, and not the worst case
+    turned: bool = False  # the value is that of a valid subgradient which is not torch's
 
 
 Expectations = dict[Key, Expected]
 Results = dict[Key, Array]
+
+
+class Probed(NamedTuple):
+    expected: Expectations
+    work: float  # roughly what it cost, in small steps
 
 
 class Outcome(NamedTuple):
@@ -75,6 +92,35 @@ def distance(yours: Array, expected: Expected) -> float:
     )
     relative = gap / (size + np.abs(yours[known]).max(initial=0)) if gap else 0.0
     return float(relative) if np.isfinite(relative) else math.inf
+
+
+def largest_of(stage: Stage, expected: Expectations) -> float:
+    sizes = [np.abs(e.value).max(initial=0) for key, e in expected.items() if key.stage == stage]
+    return float(np.fmax.reduce(sizes))
+
+
+def scale_of(key: Key, expected: Expectations) -> tuple[float, bool]:
+    """The largest value, and whether it is zero by symmetry. Then the rest of its stage count."""
+    own = float(np.fmax.reduce(np.abs(expected[key].value), axis=None, initial=0))
+    if own > 1e-6:  # spares a pass over all the others
+        return own, False
+    largest = largest_of(key.stage, expected)
+    return (largest, True) if own <= FLOAT64.eps**0.75 * (largest or 1.0) else (own, False)
+
+
+def relative_error(key: Key, yours: Array, expected: Expectations) -> float:
+    """The largest error, over the tensor's scale."""
+    if yours.shape != expected[key].value.shape:
+        return math.inf
+    gap = float(np.fmax.reduce(np.abs(yours - expected[key].value), axis=None, initial=0))
+    return gap / (scale_of(key, expected)[0] or 1.0) if np.isfinite(yours).all() else math.inf
+
+
+def like(true: Expected, value: Array) -> Expected:
+    """For the result of a planted bug, which rounds about as much as torch does without it."""
+    size = np.linalg.norm(true.value)
+    growth = np.fmax(np.linalg.norm(value) / size if size > true.bound.max() else 1, 1)
+    return Expected(value, np.full(value.shape, 2 * growth * true.bound.max()), probed=true.probed)
 
 
 def agrees(yours: Array, expected: Expected) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+FALSE_ALARM_RATE = 1e-6  # of the probes, in any one example or step
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -15,6 +17,16 @@ class Precision:
     def decisive(self) -> float:
         """A bound decides something once it pins down a quarter of the digits."""
         return float(self.eps**0.25)
+
+    @property
+    def sharp(self) -> float:
+        """A worst case that sees no smaller error than this is loose, and probes take over."""
+        return float(self.eps**0.6)
+
+    @property
+    def plain_rounding(self) -> float:
+        """An error this small, for the size of its tensor, needs no probes to clear it."""
+        return 100 * self.eps
 
     def to_digits(self, digits: float) -> "Precision":
         """For code that is right only to so many. A step is allowed several eps."""

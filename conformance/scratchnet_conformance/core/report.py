@@ -7,6 +7,7 @@ from typing import Any, Literal
 from scratchnet.text import jsonable, printable
 
 from .expected import Stage
+from .statuses import TensorResult, status_lines
 
 Verdict = Literal["pass", "convention", "fault", "undecided"]
 CauseKind = Literal[
@@ -21,16 +22,6 @@ CauseKind = Literal[
 
 
 @dataclass
-class TensorResult:
-    name: str
-    stage: Stage
-    status: Literal["not checked", "ok", "wrong", "undecided"] = "not checked"
-    used: float = 0.0  # largest share of the bound
-    resolution: float = math.inf  # smallest relative error that would have been seen
-    decisive: int = 0  # examples or steps whose bound was tight enough to decide
-
-
-@dataclass
 class Element:
     """The worst element of the first wrong tensor."""
 
@@ -41,6 +32,7 @@ class Element:
     bound: float
     shape: list[int]
     picture: list[list[float]]  # share of the bound used, with the tensor folded to two axes
+    probed: bool = False
 
 
 @dataclass
@@ -49,6 +41,16 @@ class Cause:
     text: str
     fits: int = 0  # the fresh examples that it was tried on, all of which it fits
     stage: Stage | None = None  # where the fault lies, if the wrong tensor does not tell
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a model a fault lies."""
+
+    layers: list[str]  # those that it may be in, the likeliest first
+    stage: Stage
+    text: str  # what shows it
+    cause: Cause | None = None
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Report:
     accept: list[str] = field(default_factory=list)  # the conventions in force, given or found
     step: int | None = None  # the first wrong one, counted from 1
     stage: Stage | Literal["forward or backward", "backward or update"] | None = None
+    layers: list[str] = field(default_factory=list)  # that may be at fault, the likeliest first
     covered: list[str] = field(default_factory=list)  # sizes, features and options that were tried
     limits: list[str] = field(default_factory=list)  # what the code does not set out to support
     fails_on: str = ""
@@ -87,6 +90,16 @@ class Report:
         return self.verdict == "pass"
 
     @property
+    def layer(self) -> str | None:
+        return self.layers[0] if self.layers else None
+
+    @property
+    def bound(self) -> Literal["worst case", "probes"]:
+        """Which kind decided."""
+        deciding = [tensor for tensor in self.tensors if tensor.status == "wrong"] or self.tensors
+        return "probes" if any(tensor.probed for tensor in deciding) else "worst case"
+
+    @property
     def used(self) -> float:
         return max((tensor.used for tensor in self.tensors), default=0.0)
 
@@ -96,6 +109,7 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         facts = asdict(self) | {"used": self.used, "resolution": self.resolution}
+        facts |= {"layer": self.layer, "bound": self.bound}
         return jsonable(facts | {"text": str(self)})  # type: ignore[no-any-return]
 
     def __str__(self) -> str:
@@ -103,14 +117,7 @@ class Report:
         return "\n  ".join([printable(head), *map(printable, self._body())])
 
     def _body(self) -> list[str]:
-        lines = [
-            "   ".join(
-                f"{tensor.name} {'WRONG' if tensor.status == 'wrong' else tensor.status}"
-                for tensor in self.tensors[start : start + 5]
-            )
-            for start in range(0, len(self.tensors), 5)
-        ]
-        lines.append(self.fails_on)
+        lines = [*status_lines(self.tensors), self.fails_on]
         lines += [f"Covered: {'; '.join(self.covered)}."] if self.covered else []
         shown = [f"{name} = {value}" for name, value in self.example.items()]
         lines += ["   ".join(shown)] if sum(map(len, shown)) < 90 else shown
@@ -118,7 +125,7 @@ class Report:
             place = f"[{', '.join(map(str, worst.index))}]" if worst.index else ""
             lines.append(
                 f"{worst.tensor}{place}: yours {worst.yours!r}, torch {worst.torch!r}, "
-                f"rounding allows {worst.bound:.1g}"
+                f"rounding allows {worst.bound:.1g} {'by probes' if worst.probed else 'at worst'}"
             )
         lines += [*self.traceback.splitlines(), self.where, self.witness]
         if self.cause:

@@ -16,16 +16,22 @@ from ..core.expected import (
     Expected,
     Key,
     Outcome,
+    Probed,
     agrees,
     compare,
     distance,
     is_subgradient,
+    largest_of,
+    relative_error,
+    scale_of,
 )
-from ..core.precision import FLOAT64, Precision
-from ..core.report import TensorResult
+from ..core.precision import Precision
+from ..core.statuses import TensorResult
 from ..core.variant import Variant
 
 EVIDENCE_STEPS = 12  # how far a run goes on after its first wrong step
+EVIDENCE_WORK = 150  # and how much probing that may take, beyond the first few steps
+ENOUGH = 3  # wrong examples or steps that an explanation must account for
 
 
 class Reference(NamedTuple):
@@ -33,6 +39,9 @@ class Reference(NamedTuple):
 
     expected: Callable[[Step], Expectations | None]  # None once torch too has diverged
     at_kinks: Callable[[Step], Expectations] = lambda step: {}  # spans every valid subgradient
+    probes: Callable[[Step, Expectations], Probed] | None = None  # for where the bound is loose
+    # Whether to probe though the candidate's error is plainly rounding, to show what is visible.
+    closely: Callable[[Step], bool] = lambda step: False
 
 
 class Comparison(NamedTuple):
@@ -54,18 +63,48 @@ def merge(into: dict[Any, TensorResult], tensors: dict[Any, TensorResult]) -> No
             if total.status != "wrong" and tensor.status != "not checked":
                 total.status = tensor.status
             total.used = max(total.used, tensor.used)
+            if tensor.status == "wrong" or (
+                total.status != "wrong" and tensor.resolution < total.resolution
+            ):
+                total.probed = tensor.probed
             total.resolution = min(total.resolution, tensor.resolution)
+            total.error = max(total.error, tensor.error)
             total.decisive += tensor.decisive
 
 
-def _surely_zero(key: Key, expected: Expectations, decisive: float) -> bool:
+def _surely_zero(key: Key, expected: Expectations, limit: float) -> bool:
     """Some gradients are zero by symmetry. They are judged against the others of their stage."""
-    sizes = [np.abs(e.value).max(initial=0) for k, e in expected.items() if k.stage == key.stage]
-    scale, own = np.fmax.reduce(sizes), expected[key]
-    if key.stage == "update" and not scale:
-        return False  # a step in which nothing moved checks nothing
-    zero = np.abs(own.value).max(initial=0) <= FLOAT64.eps**0.75 * (scale or 1.0)
-    return bool(zero and own.bound.max(initial=0) <= decisive * (scale or 1.0))
+    scale, zero = scale_of(key, expected)
+    if key.stage == "update":
+        gradient = Key("backward", key.name)
+        still = (np.abs(expected[key].value) <= 100 * expected[key].bound).all()
+        if still and gradient in expected and scale_of(gradient, expected)[1]:
+            scale, zero = largest_of("update", expected), True  # it moves by that noise alone
+        if not scale:
+            return False  # a step in which nothing moved checks nothing
+    return bool(zero and expected[key].bound.max(initial=0) <= limit * (scale or 1.0))
+
+
+def is_loose(key: Key, expected: Expectations, resolution: float, limit: float) -> bool:
+    """It is nowhere as sharp as `limit`, or far from that somewhere."""
+    if resolution > limit:
+        return not _surely_zero(key, expected, limit)
+    return bool(expected[key].bound.max() > 500 * limit * scale_of(key, expected)[0])
+
+
+def loose_among(expected: Expectations, limit: float) -> list[Key]:
+    sharpest = {key: compare(e.value, e).resolution for key, e in expected.items()}
+    return [
+        k for k in expected if k.stage != "update" and is_loose(k, expected, sharpest[k], limit)
+    ]
+
+
+def tightened(worst: Expected, probed: Expected) -> Expected:
+    """Either bound holds, so each element takes the smaller."""
+    if not np.isfinite(worst.bound).any():
+        return probed
+    bound = np.fmin(probed.bound, worst.bound + np.abs(worst.value - probed.value))
+    return replace(probed, bound=bound) if (bound == probed.bound).mean() > 0.1 else worst
 
 
 def _decides(key: Key, comparison: Comparison, limit: float) -> bool:
@@ -94,6 +133,7 @@ class Attempt:
     failing: list[Comparison] = field(default_factory=list)  # from the first wrong step on
     last: Comparison | None = None
     steps: int = 0
+    probing: float = 0.0  # the work that went into probes
     breakage: Breakage | None = None
     needs: set[Variant] = field(default_factory=set)  # conventions seen, and not in force
     ended_early: bool = False
@@ -111,24 +151,55 @@ class Attempt:
                 if (expected := reference.expected(step)) is None:
                     self.ended_early = True
                     break
-                self.judge(step, expected, reference.at_kinks)
+                before = self.probing
+                self.judge(step, expected, reference)
                 # Past a NaN there is nothing more to learn.
                 lost = self.failing and not all(np.isfinite(a).all() for a in step.results.values())
-                if step.number and (lost or len(self.failing) > evidence or step.number == stop):
+                spent = (self.probing - before) * len(self.failing) > EVIDENCE_WORK
+                most = min(evidence, ENOUGH - 1) if spent else evidence
+                if step.number and (lost or len(self.failing) > most or step.number == stop):
                     break
         except Breakage as breakage:
             self.breakage = self.breakage or breakage
 
-    def judge(
-        self, step: Step, expected: Expectations, at_kinks: Callable[[Step], Expectations]
-    ) -> None:
+    def _probed(
+        self, comparison: Comparison, torchs: Expectations, reference: Reference
+    ) -> Comparison:
+        """Probes are dear, so they run where the worst case leaves an error in doubt."""
+        step, expected, precision = comparison.step, comparison.expected, self.precision
+        loose = [
+            key
+            for key, outcome in comparison.outcomes.items()
+            if key.stage != "update"
+            and is_loose(key, expected, outcome.resolution, precision.sharp)
+        ]
+        errors = (relative_error(key, step.results[key], torchs) for key in loose)
+        if not (loose and reference.probes):
+            return comparison
+        if not (reference.closely(step) or any(e > precision.plain_rounding for e in errors)):
+            return comparison
+        probed, work = reference.probes(step, torchs)
+        self.probing += work
+        right = (
+            key for key in comparison.outcomes if key in probed and key not in comparison.wrong
+        )
+        closer = {key: tightened(expected[key], probed[key]) for key in right}
+        self.other_subgradient |= any(e.turned for e in closer.values())
+        return _compared(step, expected | closer)
+
+    def judge(self, step: Step, expected: Expectations, reference: Reference) -> None:
         if step.kept is not None:
             expected = {key: replace(e, value=e.value * step.kept) for key, e in expected.items()}
         comparison = _compared(step, expected)
         if comparison.wrong and step.kept is None:
-            spans = {key: e for key, e in at_kinks(step).items() if key in comparison.wrong}
+            spans = {
+                key: e for key, e in reference.at_kinks(step).items() if key in comparison.wrong
+            }
             if valid := {k: e for k, e in spans.items() if is_subgradient(*comparison.pair(k), e)}:
                 comparison, self.other_subgradient = _compared(step, expected | valid), True
+        comparison = (
+            self._probed(comparison, expected, reference) if reference.probes else comparison
+        )
         # State that torch leaves as it is need not be given back.
         asked = (
             k
@@ -149,10 +220,18 @@ class Attempt:
 
     def _result(self, key: Key, comparison: Comparison) -> TensorResult:
         if (outcome := comparison.outcomes.get(key)) is None:
-            return TensorResult(str(key), key.stage)
+            return TensorResult(str(key), key.stage, layer=key.layer)
         decisive = _decides(key, comparison, self.precision.decisive)
-        status = "wrong" if outcome.wrong else "ok"
-        return TensorResult(str(key), key.stage, status, *outcome, decisive)  # type: ignore[arg-type]
+        yours, expected = comparison.pair(key)
+        error = 0.0 if decisive else relative_error(key, yours, comparison.expected)
+        if outcome.resolution > self.precision.sharp and _surely_zero(
+            key, comparison.expected, self.precision.decisive
+        ):
+            outcome = outcome._replace(resolution=math.inf)  # noise has no relative error
+        status: Any = "wrong" if outcome.wrong else "ok"
+        return TensorResult(
+            str(key), key.stage, status, *outcome, decisive, key.layer, error, expected.probed
+        )
 
     @property
     def failed(self) -> bool:
@@ -191,4 +270,9 @@ class Attempt:
     @property
     def work(self) -> float:
         """Roughly what it cost, in small steps."""
-        return max(self.steps, 1) * (1 + self.example.size / 10_000)
+        return max(self.steps, 1) * (1 + self.example.size / 10_000) + self.probing
+
+    @property
+    def deep(self) -> bool:
+        """Too dear to try every known bug on the whole of it."""
+        return self.probing > 12 * max(len(self.failing), 1)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..core.example import Choices, is_ordinary
 from ..core.expected import Key
-from ..core.report import TensorResult
+from ..core.statuses import TensorResult
 from .attempt import Attempt, merge
 from .check import Check, Plan
 
@@ -72,6 +73,11 @@ class Survey:
         return attempt.failed
 
     @property
+    def spent(self) -> bool:
+        """A deep model that has failed is not tried any further."""
+        return bool(self.clearest and self.clearest.deep and self.failures[0].ordinary)
+
+    @property
     def loose(self) -> list[Key]:
         """Tensors that were never wrong, but too seldom under a bound that decides."""
         needed = min(DECISIVE_EXAMPLES, -(-(self.steps or self.examples) // 4))
@@ -105,7 +111,7 @@ def survey(check: Check, widely: bool = True) -> Survey:
         return attempt is not None and found.add(attempt)
 
     for choices in completed(check, check.corners):
-        if fails(choices) and not widely:
+        if (fails(choices) and not widely) or found.spent:
             return found
     if not check.count:
         return found
@@ -117,8 +123,8 @@ def survey(check: Check, widely: bool = True) -> Survey:
         search.search(plan.space, fails, seed, check.count, explicit)
         if found.loose and not found.failures:  # as when a perceptron starts out right
             search.search(plan.space, fails, seed + 2, max(check.count, 20), [])
-    if found.failures and widely:
+    if found.failures and widely and not found.spent:
         found.drawn = search.sample(check.space, seed + 1, -(-check.count // 4))
-        for choices in found.drawn:
+        for choices in takewhile(lambda _: not found.spent, found.drawn):
             fails(choices)
     return found

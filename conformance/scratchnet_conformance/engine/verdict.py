@@ -9,7 +9,8 @@ from scratchnet.ops import Array
 
 from ..core.candidate import BreakageKind
 from ..core.expected import STAGES, Expected, Key, shares
-from ..core.report import Cause, Element, Report, TensorResult
+from ..core.report import Cause, Element, Place, Report
+from ..core.statuses import TensorResult, listed
 from .attempt import Attempt, merge
 from .check import Plan
 from .survey import Survey
@@ -54,20 +55,38 @@ def conclude(survey: Survey, report: Report) -> None:
             f"{len(early.example.batches)}, so the rest went unchecked; see that batch"
         )
     elif unchecked:
-        report.headline = f"your code gave no {', '.join(unchecked)}"
+        report.headline = f"your code gave no {listed(unchecked)}"
     elif loose or not report.tensors:
-        names = ", ".join(map(str, loose)) or "all"
+        names = listed(map(str, loose), 4) or "all"
         report.headline = f"nothing moved, or rounding could hide an error, in {names}"
+        report.fails_on = _advice(loose, survey, report) if loose else ""
     else:
         plan = survey.plan or Plan((), {})
         report.covered, report.limits = plan.covered(), [*plan.limits, *survey.limits]
         report.verdict, report.headline = "pass", coverage(report)
 
 
+def _advice(loose: list[Key], survey: Survey, report: Report) -> str:
+    furthest = max((survey.tensors[key] for key in loose), key=lambda tensor: tensor.error)
+    seen = f"The largest error there is {furthest.error:.0e} of its tensor, in {furthest.name}."
+    steps = []
+    if all(key.stage == "update" for key in loose):
+        yielded = all(t.status != "not checked" for t in report.tensors if t.stage == "backward")
+        steps += ["raise the rate, so that each weight moves" if yielded else "yield the gradients"]
+    elif survey.steps:
+        steps += ["start from smaller weights, or use batches that do not saturate the model"]
+    else:
+        steps += ["give inputs that do not saturate it, or check its layers singly"]
+    steps += ["check in float64"] * (report.dtype != "float64")
+    seen = seen if furthest.error else "No error was seen there."
+    return f"{seen} To decide, {'; or '.join(steps)}."
+
+
 def coverage(report: Report) -> str:
     text = f"{report.steps} steps in " if report.steps else ""
     text += f"{report.examples} example{'s' * (report.examples != 1)}"
-    text += f", {report.used:.0%} of the rounding bound used"
+    kind = "probes'" if report.bound == "probes" else "worst-case"
+    text += f", {report.used:.0%} of the {kind} bound used"
     text += f", errors down to {report.resolution:.0e} visible" * (report.resolution < 1)
     return text + f"; not for {', '.join(report.limits)}" * bool(report.limits)
 
@@ -101,7 +120,8 @@ def worst_element(key: Key, yours: Array, expected: Expected) -> Element | None:
         picture = np.maximum.reduceat(picture, starts, axis)
     mine, torchs, bound = (float(a[index]) for a in (yours, expected.value, expected.bound))
     place = list(map(int, index))
-    return Element(str(key), place, mine, torchs, bound, list(share.shape), picture.tolist())
+    shape = list(share.shape)
+    return Element(str(key), place, mine, torchs, bound, shape, picture.tolist(), expected.probed)
 
 
 def locate(attempt: Attempt, report: Report) -> None:
@@ -121,6 +141,15 @@ def locate(attempt: Attempt, report: Report) -> None:
         report.headline = "; ".join(sorted(convention.text for convention in attempt.needs))
     if report.step is not None:
         report.headline = f"at step {report.step}, {report.headline}"
+
+
+def name_the_layer(place: Place, report: Report) -> None:
+    report.layers, report.stage = place.layers, place.stage
+    report.where = f"{place.text} {report.where}".strip()
+    if place.layers:
+        names = [name or "the model itself" for name in place.layers]
+        either = " or ".join(filter(None, [listed(names[:-1]), names[-1]]))
+        report.headline += f"; the fault is in the {place.stage} of {either}"
 
 
 def seen_cause(attempt: Attempt) -> Cause | None:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from ..core.candidate import Step
 from ..core.example import Example
-from ..core.expected import agrees
+from ..core.expected import Expectations, agrees, like
 from ..core.report import Cause, CauseKind, Undecidable
 from ..core.variant import Variant
-from ..engine.attempt import Attempt, Comparison
+from ..engine.attempt import ENOUGH as ENOUGH
+from ..engine.attempt import Attempt, Comparison, tightened
 from ..engine.check import Check
 
-ENOUGH = 3  # wrong examples or steps that an explanation must account for
 # An explanation that makes no sense for an op shows as one of these, and is passed over.
 INAPPLICABLE = (Undecidable, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -31,7 +31,8 @@ class Evidence:
         self.check, self.failure, self.key = check, failure, failure.culprit
         self.smallest = smallest or failure
         # The wrong ones come first, since they refute most explanations.
-        self.attempts = sorted(map(check.attempt, examples), key=lambda a: a.culprit != self.key)
+        attempts = (failure if e is failure.example else check.attempt(e) for e in examples)
+        self.attempts = sorted(attempts, key=lambda attempt: attempt.culprit != self.key)
         self.wrong = [a for a in self.attempts if a.failed and a.culprit == self.key]
 
     def comparisons(self, attempt: Attempt) -> list[Comparison]:
@@ -66,6 +67,14 @@ class Symptom(NamedTuple):
 Explanation = Variant | Symptom | Callable[[Evidence], Cause | None]
 
 
+def _as_tight(predicted: Expectations, true: Expectations) -> Expectations:
+    """Where the check needed probes, a planted bug is held to their bound too."""
+    closer = {
+        k: like(true[k], e.value) for k, e in predicted.items() if k in true and true[k].probed
+    }
+    return predicted | {key: tightened(predicted[key], e) for key, e in closer.items()}
+
+
 def _planted(bug: Variant, evidence: Evidence) -> Cause | None:
     """With the bug, torch must give the candidate's numbers, and no longer its own."""
     check, fits, telling = evidence.check.under(bug), 0, 0
@@ -76,10 +85,12 @@ def _planted(bug: Variant, evidence: Evidence) -> Cause | None:
             for step in evidence.steps(attempt):
                 predicted = reference.expected(step) or {}
                 keys = predicted.keys() & step.results.keys()
+                if before := seen.get(step.number):
+                    predicted = _as_tight(predicted, before.expected)
                 if not all(agrees(step.results[key], predicted[key]) for key in keys):
                     return None
                 fits += 1
-                if before := seen.get(step.number):
+                if before:
                     true = {k: before.expected[k].value for k in keys.intersection(before.wrong)}
                     telling += sum(not agrees(true[key], predicted[key]) for key in true)
         except INAPPLICABLE:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from scratchnet.errors import InputError
@@ -11,14 +12,18 @@ from ..core.report import Report, Undecidable
 from ..engine.attempt import Attempt
 from ..engine.search import Kept
 from ..engine.survey import Survey, survey
-from ..engine.verdict import conclude, locate, seen_cause
+from ..engine.verdict import conclude, locate, name_the_layer, seen_cause
 from .conventions import best_reading
-from .diagnosis import Evidence, diagnose
+from .diagnosis import INAPPLICABLE, Evidence, diagnose
 from .live import LiveCheck
 from .shrinking import shrunk
 from .snippets import snippet
 
 FEWEST_DIGITS = 3
+OF_NO_LAYER = (
+    *("accumulation", "clipping", "dropped-batch", "integer", "labels", "leftover-state"),
+    *("lost-precision", "schedule"),
+)
 
 
 def _extent(found: Survey, failure: Attempt, small: Attempt) -> str:
@@ -65,13 +70,26 @@ def _explain(check: LiveCheck, failure: Attempt, found: Survey, report: Report) 
     report.fails_on = _extent(found, failure, small) if check.count else ""
     report.cause = seen_cause(failure)
     raised = failure.breakage and failure.breakage.kind == "exception"
-    if not (report.cause or check.literal) and (failure.failing or raised):
+    place = None
+    if not report.cause and (failure.failing or raised):
         failure = check.cheapest(failure, small)
-        evidence = Evidence(check, failure, check.fresh(failure, found), small)
-        report.cause = diagnose(evidence, check.explanations(evidence))
-        report.where = "" if report.cause else check.where(evidence)
-        report.notes += _digits(check, found)
-    report.snippet = snippet(check.call, report.accept, check.describe(small, found, report))
+        examples = [failure.example] if check.literal else check.fresh(failure, found)
+        evidence = Evidence(check, failure, examples, small)
+        with suppress(*INAPPLICABLE):
+            place = check.place(evidence) if failure.failing else None
+        own = place.cause if place else None
+        if not (check.literal or (own and failure.probing)):
+            report.cause = diagnose(evidence, check.explanations(evidence))
+            report.where = "" if report.cause or own or failure.deep else check.where(evidence)
+            report.notes += [] if failure.deep else _digits(check, found)
+        if report.cause and report.cause.kind in OF_NO_LAYER and not own:
+            place = None
+        report.cause = report.cause or own
+    example = check.describe(small, found, report)
+    if place:
+        name_the_layer(place, report)
+        report.fails_on = "" if failure.steps else report.fails_on
+    report.snippet = snippet(check.call, report.accept, example)
 
 
 def _kept(check: LiveCheck) -> Kept | None:

@@ -13,7 +13,7 @@ from scratchnet.errors import InputError
 from ..core.candidate import Breakage
 from ..core.example import Choices, Example, kind_of
 from ..core.isolation import isolated
-from ..core.report import Report
+from ..core.report import Place, Report
 from ..core.variant import OF_ANY_CHECK, Variant, Variants
 from ..engine.attempt import Attempt
 from ..engine.check import Check
@@ -78,6 +78,10 @@ class LiveCheck(Check):
 
     def other_reading(self, conventions: list[Variant], report: Report) -> None:
         """Say so in the report, if a fault would give the same numbers as these conventions."""
+
+    def place(self, evidence: Evidence) -> Place | None:
+        """In which layer the fault lies, if the reference has layers."""
+        return None
 
     def where(self, evidence: Evidence) -> str:
         """Where the error lies, for when no cause fits."""

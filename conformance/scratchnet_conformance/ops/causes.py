@@ -171,6 +171,9 @@ class Causes:
         evidence, failure = self.evidence, self.evidence.failure
         values = (failure.example.inputs | failure.example.options).values()
         masked = any(getattr(value, "dtype", "") == "bool" for value in values)
+        if failure.deep and evidence.key:  # its layers have had their turn
+            yield from (self._factor, *noise.NARROWER_TYPES[:1])
+            return
         yield from symptoms.of_storage(evidence)
         if evidence.key is None:
             yield self._when_square

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..core.example import Example
 from ..core.expected import Expected
+from ..core.report import CauseKind
 from ..core.variant import Variant
 from .candidate import output_keys
 from .planter import Planter
@@ -20,6 +21,7 @@ from .row import Row
 from .rows.activations import FROM_OUTPUT
 
 MOST_PAIRS = 120
+MISSING = "a missing term: a path of the chain rule, through {}, is left out"
 LONGEST_DIAGONAL = 32  # it takes one backward pass for each place
 Edge = tuple[Any, int]  # a node of the graph, and which of its inputs
 Link = tuple[str, Any]  # a node's name, and its output if it is an activation
@@ -62,24 +64,31 @@ def step_of(node: Any) -> str:
     return re.sub("^(Safe|Native)|Backward.*", "", node.name()).lower()
 
 
-def _planting(places: tuple[int, ...], change: Change) -> Any:
-    def hook(node: Link, index: int, outs: tuple[Tensor, ...], into: tuple[Tensor, ...]) -> Any:
+def plant_at(edge: Edge, change: Change) -> Any:
+    """Returns the hook's handle."""
+    node, index = edge
+    # A hook that held its own node would keep the whole graph alive for good.
+    result = getattr(node, "_saved_result", None) if step_of(node) in INVERSES else None
+    link = step_of(node), None if result is None else result.detach()
+
+    def hook(outs: tuple[Tensor, ...], into: tuple[Tensor, ...]) -> Any:
         if outs[index] is None or into[0] is None:
             return None
-        return (*outs[:index], change(node, outs[index], into[0]), *outs[index + 1 :])
+        return (*outs[:index], change(link, outs[index], into[0]), *outs[index + 1 :])
 
+    return node.register_hook(hook)
+
+
+def _planting(places: tuple[int, ...], change: Change) -> Any:
     def meddle(outputs: list[Tensor], inputs: dict[str, Tensor]) -> None:
         edges = edges_of(outputs)
-        for node, index in (edges[place] for place in places):
-            # A hook that held its own node would keep the whole graph alive for good.
-            result = getattr(node, "_saved_result", None) if step_of(node) in INVERSES else None
-            link = step_of(node), None if result is None else result.detach()
-            node.register_hook(partial(hook, link, index))
+        for place in places:
+            plant_at(edges[place], change)
 
     return meddle
 
 
-def _cut(node: Link, out: Tensor, into: Tensor) -> Tensor:
+def cut(node: Link, out: Tensor, into: Tensor) -> Tensor:
     return torch.zeros_like(out)
 
 
@@ -141,6 +150,37 @@ def _whole_terms(plant: Planter) -> Iterator[Variant]:
         yield plant.bug("transpose", text, partial(plant.ask, meddle=partial(_turned_round, name)))
 
 
+def _fan(node: Any) -> int:
+    return sum(child is not None for child, _ in node.next_functions)
+
+
+def groups_of(edges: list[Edge], singly: bool = True) -> list[tuple[int, ...]]:
+    """Each place alone, then every place where one kind of step recurs, as it does over time."""
+    roles = [(step_of(n), _fan(n), i, step_of(n.next_functions[i][0])) for n, i in edges]
+    kinds: list[list[Any]] = [list(range(len(edges)))] * singly
+    kinds += [roles, [role[:2] for role in roles], [role[0] for role in roles]]
+    groups: dict[tuple[int, Any], list[int]] = {}
+    for number, keys in enumerate(kinds):
+        for place, key in enumerate(keys):
+            groups.setdefault((number, key), []).append(place)
+    return list(dict.fromkeys(map(tuple, groups.values())))
+
+
+def slips(edges: list[Edge]) -> Iterator[tuple[CauseKind, str, Change]]:
+    """What may go wrong at these edges, which are of one kind of step."""
+    step = step_of(edges[0][0])
+    yield "missing-term", MISSING.format(step), cut
+    if step in ("relu", "mul", "div", *INVERSES):
+        constant = step in ("mul", "div") and _fan(edges[0][0]) == 1
+        kind: CauseKind = "mask" if step == "relu" else "factor" if constant else "missing-term"
+        yield kind, f"the backward leaves out the factor from a {step}", _bypass
+    if step in INVERSES:
+        text = f"a derivative of {step} written for the output is given the input"
+        yield "wrong-argument", text, _given_input
+    if len(edges) == 1:
+        yield "transpose", f"a transpose is missing, next to a {step}", _transposed
+
+
 def bugs(row: Row, plant: Planter) -> Iterator[Variant]:
     if not plant.backward:
         for name in plant.example.learns[1:]:
@@ -151,34 +191,16 @@ def bugs(row: Row, plant: Planter) -> Iterator[Variant]:
     twin = row.unfused or plant.op.twin
     edges: list[Edge] = []
     plant.ask(plant.example, twin=twin, meddle=lambda outputs, _: edges.extend(edges_of(outputs)))
-    steps = [step_of(node) for node, _ in edges]
 
     def bug(kind: Any, text: str, places: tuple[int, ...], change: Change) -> Variant:
-        named = " and ".join(dict.fromkeys(steps[place] for place in places))
-        predict = partial(plant.ask, twin=twin, meddle=_planting(places, change))
-        return plant.bug(kind, text.format(named), predict)
+        return plant.bug(
+            kind, text, partial(plant.ask, twin=twin, meddle=_planting(places, change))
+        )
 
-    # Each place alone, then every place where one kind of step recurs, as it does over time.
-    fans = [sum(other is node for other, _ in edges) for node, _ in edges]
-    roles = [
-        (step_of(n), fan, i, step_of(n.next_functions[i][0])) for (n, i), fan in zip(edges, fans)
-    ]
-    kinds: list[list[Any]] = [list(range(len(edges))), roles, [role[:2] for role in roles], steps]
-    alike = (tuple(i for i, o in enumerate(keys) if o == key) for keys in kinds for key in keys)
-    groups = list(dict.fromkeys(alike))
-    missing = "a missing term: a path of the chain rule, through {}, is left out"
-    for places in groups:
-        step = steps[places[0]]
-        yield bug("missing-term", missing, places, _cut)
-        if step in ("relu", "mul", "div", *INVERSES):
-            constant = step in ("mul", "div") and fans[places[0]] == 1
-            kind = "mask" if step == "relu" else "factor" if constant else "missing-term"
-            yield bug(kind, "the backward leaves out the factor from a {}", places, _bypass)
-        if step in INVERSES:
-            text = "a derivative of {} written for the output is given the input"
-            yield bug("wrong-argument", text, places, _given_input)
-        if len(places) == 1:
-            yield bug("transpose", "a transpose is missing, next to a {}", places, _transposed)
-    pairs = list(combinations(range(len(steps)), 2))
+    for places in groups_of(edges):
+        for kind, text, change in slips([edges[place] for place in places]):
+            yield bug(kind, text, places, change)
+    pairs = list(combinations(range(len(edges)), 2))
     for pair in pairs if len(pairs) <= MOST_PAIRS else ():
-        yield bug("missing-term", missing, pair, _cut)
+        steps = " and ".join(dict.fromkeys(step_of(edges[place][0]) for place in pair))
+        yield bug("missing-term", MISSING.format(steps), pair, cut)

@@ -12,23 +12,25 @@ from scratchnet.errors import InputError
 
 from ..core.call import Call
 from ..core.candidate import AdapterError
-from ..core.example import Choices, Example
+from ..core.example import Choices, Example, kind_of
 from ..core.keywords import declared, takes_any_keyword, untried
 from ..core.layout import ONE_HOT
-from ..core.report import Report, Undecidable
+from ..core.report import Place, Report, Undecidable
 from ..core.variant import Variant, changed, options_of
-from ..engine.attempt import Attempt, Reference
+from ..engine.attempt import Attempt, Reference, loose_among
 from ..engine.check import Plan
 from ..engine.cost import candidates_cost
 from ..engine.search import sample
-from ..engine.survey import Survey, completed
-from ..explain.diagnosis import Evidence, Explanation
+from ..engine.survey import DECISIVE_EXAMPLES, Survey, completed
+from ..explain.diagnosis import ENOUGH, Evidence, Explanation
 from ..explain.live import LiveCheck
 from ..explain.snippets import MOST_SPELT_OUT, show
 from ..oracle.reading import torchs_own_miss
 from . import candidate, examples, fill, locality
 from .causes import Causes
 from .features import IGNORED
+from .layers.locating import place_in
+from .layers.model import Case, Model
 from .long_axes import BLOCKS
 from .planning import Planner
 from .posing import Posed, pose
@@ -39,6 +41,8 @@ from .torch_op import TorchOp
 from .witness import witness
 
 CONVENTIONS = tuple(convention for row in OPS.values() for convention in row.conventions)
+AFFORDABLE = 0.01  # the counted seconds of a model's forward, beyond which it gets fewer examples
+PLAIN_KINDS = ("ordinary", *fill.KINKS)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,24 @@ class OpCheck(LiveCheck):
         if first.axes and first.kind == "real" and not (posed.name or check.given):
             logits = check.op.takes_logits(check._at(examples.roomy(posed)))
             posed = replace(posed, row=replace(posed.row, logits=logits))
-        return check if posed is check.posed else cls._posed(call, device, posed)
+        check = check if posed is check.posed else cls._posed(call, device, posed)
+        return check if posed.name or check.given else check._for_depth()
+
+    def _for_depth(self) -> "OpCheck":
+        """Where the worst case is loose, some examples are probed, and dear ones are fewer."""
+        roomy = examples.roomy(self.posed)
+        try:
+            expected = self.op.expected(example := self._at(roomy))
+        except (InputError, Undecidable):  # the first attempt reports it
+            return self
+        if not loose_among(expected, self.call.precision.sharp):
+            return self
+        share = min(AFFORDABLE / self.op.cost(example), 1)
+        kinds = (
+            self.corners if share > 0.2 else [c for c in self.corners if kind_of(c) in PLAIN_KINDS]
+        )
+        corners = [*[roomy | {"closely": True}] * (DECISIVE_EXAMPLES + 1), *kinds]
+        return replace(self, corners=corners, count=math.ceil(self.count * share))
 
     @classmethod
     def _posed(cls, call: Call, device: Any, posed: Posed) -> "OpCheck":
@@ -94,7 +115,13 @@ class OpCheck(LiveCheck):
     def reference(self, example: Example) -> Reference:
         answer = self.row.predict or self.op.expected
         at_kinks = partial(self.op.at_kinks, example)
-        return Reference(lambda step: answer(example), lambda step: at_kinks(step.results))
+        plain = Reference(lambda step: answer(example), lambda step: at_kinks(step.results))
+        if self.posed.name or self.row.predict:  # for one op the worst case is near enough
+            return plain
+        return plain._replace(
+            probes=lambda step, torchs: self.op.probed(example, step.results, torchs),
+            closely=lambda step: bool(self.given or example.choices.get("closely")),
+        )
 
     def plan(self) -> Plan:
         def cost(choices: Choices) -> float:
@@ -153,6 +180,20 @@ class OpCheck(LiveCheck):
 
     def explanations(self, evidence: Evidence) -> Iterable[Explanation]:
         return Causes(self, self.posed, self.op, evidence)
+
+    def place(self, evidence: Evidence) -> Place | None:
+        module, failure = self.posed.module, evidence.failure
+        if module is None or not any(module.children()):
+            return None
+        attempts = [failure]
+        if not self.given:  # at one choice of sizes, so that the graph is the same
+            again = map(self.attempt, self.reseeded([failure.example.choices], ENOUGH - 1))
+            attempts += [attempt for attempt in again if attempt.failing]
+        cases = [
+            Case(a.example, a.failing[0].step.results, a.failing[0].expected) for a in attempts
+        ]
+        model = Model(self.call, module, self.op, cases, lambda e: next(self.run(e)).results)
+        return place_in(model, {}, {})
 
     def where(self, evidence: Evidence) -> str:
         return locality.where(self.posed, evidence)

@@ -147,6 +147,8 @@ def _drawn(posed: Posed, row: Row, options: Options, choices: Choices) -> dict[s
 def _given(posed: Posed, row: Row, options: Options, given: Any) -> dict[str, Array]:
     def array(item: Input) -> Array:
         dtype = "int64" if item.limit else "bool" if "mask" in item.kind else "float64"
+        if item.name in posed.weights and item.name not in given:
+            return posed.weights[item.name]
         try:
             found = np.array(given[item.name], dtype)
         except (KeyError, TypeError, ValueError):

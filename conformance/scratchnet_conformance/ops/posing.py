@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
 
-from ..core.arrays import from_torch
+from ..core.arrays import borrowed
 from ..core.call import Call
 from ..core.keywords import declared, parameters_of, spellings_in, takes_any_keyword
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS
@@ -39,6 +39,7 @@ class Posed:
     sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # as the user gave them
     spellings: dict[str, list[str]] = field(default_factory=dict)
     own_names: dict[str, str] = field(default_factory=dict)  # the forward's, for a row's inputs
+    module: nn.Module | None = None  # the copy that the twin calls
 
     @cached_property
     def free(self) -> list[str]:
@@ -129,7 +130,6 @@ def _known(name: str, call: Call) -> Posed:
 
 
 def _module_twin(module: nn.Module, count: int) -> Any:
-    module = copy.deepcopy(module)
     names = [name for name, _ in module.named_parameters()]
     takes = len(parameters_of(module.forward))  # a subclass may take its two states apart
 
@@ -177,12 +177,15 @@ def _custom(call: Call) -> Posed:
         inputs = [replace(item, name=name) for item, name in zip(inputs, own)] + inputs[len(own) :]
     if not isinstance(like, nn.Module):
         return Posed("", Row(_tolerating_edits(like), tuple(inputs)), outputs)
-    weights = {name: from_torch([p])[0] for name, p in like.named_parameters()}
-    twin = _tolerating_edits(_module_twin(like, len(inputs)))
+    weights = {name: borrowed(p) for name, p in like.named_parameters()}
+    # Each call brings its own parameters, so the copy needs none.
+    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta")) for p in like.parameters()}
+    module = copy.deepcopy(like, hollow)
+    twin = _tolerating_edits(_module_twin(module, len(inputs)))
     inputs = [replace(i, name=f"input {i.name}") if i.name in weights else i for i in inputs]
     inputs += [Input(k, tuple(map(str, v.shape)), parameter=True) for k, v in weights.items()]
     row = Row(twin, tuple(inputs), conventions=(*DENSE_LAYOUTS, CHANNELS_LAST), long=(33,))
-    return Posed("", row, outputs, weights)
+    return Posed("", row, outputs, weights, module=module)
 
 
 def given_sizes(inputs: tuple[Input, ...], given: Any) -> dict[str, tuple[int, ...]]:
@@ -226,6 +229,5 @@ def pose(call: Call) -> Posed:
     sizes = given_sizes(row.inputs, call.details.get("sizes", {}))
     names = [item.name for item in row.inputs]
     own = {p.name: new for p, new in zip(parameters_of(forward), names) if p.name not in names}
-    return Posed(
-        name, row, posed.outputs, posed.weights, pinned, varied, passed, sizes, spellings, own
-    )
+    chosen: Any = {"pinned": pinned, "varied": varied, "passed": passed, "sizes": sizes}
+    return replace(posed, **chosen, spellings=spellings, own_names=own)

@@ -58,8 +58,8 @@ def _cut_short(attempt: Attempt) -> bool:
 def _summed_to_one(attempt: Attempt) -> bool:
     yours, expected = attempt.pair
     slack = np.abs(expected.value).sum() * expected.value.size * attempt.precision.eps
-    total = (np.full(yours.shape, x) for x in (expected.value.sum(), expected.bound.sum() + slack))
-    return agrees(yours, Expected(*total))
+    total, bound = (np.full(yours.shape, a.sum()) for a in (expected.value, expected.bound))
+    return agrees(yours, Expected(total, bound + slack))
 
 
 ONE_NUMBER = Symptom("wrong-axis", "it is summed over every axis, to one number", _summed_to_one)

@@ -15,10 +15,11 @@ from scratchnet.errors import InputError, require
 
 from ..core.arrays import to_torch
 from ..core.example import Example
-from ..core.expected import Expectations, Key, Results, agrees
+from ..core.expected import Expectations, Key, Probed, Results, agrees
 from ..core.precision import Precision
 from ..core.report import Undecidable
-from ..oracle.bound import Bound, Meter
+from ..oracle import probes
+from ..oracle.bound import Bound, Meter, Mode
 from ..oracle.device import torch_side
 from ..oracle.reading import read_expected, read_results
 from ..oracle.subgradients import impossible
@@ -27,10 +28,10 @@ from .candidate import output_keys
 Twin = Callable[..., Any]
 
 
-def _flattened(outputs: Any) -> Iterator[Tensor]:
+def flattened(outputs: Any) -> Iterator[Tensor]:
     if isinstance(outputs, (tuple, list)):
         for output in outputs:
-            yield from _flattened(output)
+            yield from flattened(output)
     elif isinstance(outputs, Tensor) and outputs.is_floating_point():
         yield outputs
 
@@ -65,11 +66,11 @@ class TorchOp:
         for name in example.learns:
             inputs[name].requires_grad_()
         with tracking or nullcontext():
-            outputs = list(_flattened(self.twin(*inputs.values(), **options)))[: self.outputs]
+            outputs = list(flattened(self.twin(*inputs.values(), **options)))[: self.outputs]
         require(outputs, "it returned no floating-point tensor")
         return inputs, options, outputs
 
-    def _run(self, example: Example, bound: Bound | None) -> tuple[dict[Key, Tensor], Any]:
+    def _run(self, example: Example, bound: Mode | None) -> tuple[dict[Key, Tensor], Any]:
         """Without an upstream gradient, only the forward."""
         dtype, tracking = ("float64", bound) if bound else (self.precision.name, nullcontext())
         inputs, options, outputs = self.forward(example, dtype, tracking)
@@ -127,6 +128,14 @@ class TorchOp:
             for key in impossible(grads, self.precision, partial(self._under, example)):
                 del spans[key]
         return spans
+
+    def probed(self, example: Example, results: Results, torchs: Expectations) -> Probed:
+        """Without results, as for a baseline, any valid decision at a kink gets room."""
+        values = {key: expected.value for key, expected in torchs.items()}
+        with self._asking(example, bounded=True):
+            return probes.probed(
+                self.precision, lambda p: self._run(example, p)[0], values, results
+            )
 
     def tied(self, example: Example) -> bool:
         self._under(example, bound := Bound(self.precision, lenient=True))

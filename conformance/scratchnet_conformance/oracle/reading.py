@@ -23,7 +23,10 @@ def read_expected(bound: Bound, tensors: Tensors) -> Expectations:
         if bound.precision.name != "float64" and not np.abs(value).max(initial=0) < largest:
             value = np.where(np.abs(value) < largest, value, np.nan)
         error = np.asarray(np.maximum(error, bound.tiny))
-        expected[key] = Expected(value, np.fmin(error, np.inf, out=error))
+        np.fmin(error, np.inf, out=error)
+        # Deep in a large model it is infinite throughout, and need take no memory.
+        lost = error.size > 100_000 and error.min() == np.inf
+        expected[key] = Expected(value, np.broadcast_to(np.inf, error.shape) if lost else error)
     return expected
 
 

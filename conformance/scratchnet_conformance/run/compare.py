@@ -64,7 +64,7 @@ class Comparison:
         if expected := self.lockstep.expected(step, batch):
             # Past the opening, torch's optimiser has missed the steps between.
             expected = {k: e for k, e in expected.items() if index < OPENING or k.stage != "update"}
-            self.attempt.judge(step, expected, lambda step: {})
+            self.attempt.judge(step, expected, self.lockstep.reference(lambda step: expected))
 
     def steps(self) -> Iterator[int]:
         spots, total = _spots(self.run.steps), self.run.steps

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
-from scratchnet.errors import require, require_known
+from scratchnet.errors import InputError, require, require_known
 
 from ..baseline.records import Record
 from ..baseline.replay import record_of, replay, still_holds
 from ..baseline.store import Baseline
 from ..core.call import Call
-from ..core.report import Cause, Report
+from ..core.report import Cause, Report, Undecidable
 from ..core.variant import OF_ANY_CHECK, compatible
 from ..engine.internals import apart_from_the_callers_test
 from ..explain.examination import examine
@@ -58,7 +58,10 @@ def check_live(call: Call, report: Report, baseline: Baseline | None, key: str) 
         report.device, report.data = hardware(check.device), check.data
         examine(check, report)
         if baseline and report.tensors:  # a test may expect its check to fail
-            records = [record_of(check, example) for example in check.recordable()]
+            try:
+                records = [record_of(check, example) for example in check.recordable()]
+            except Undecidable as error:
+                raise InputError(f"{key} cannot be recorded without your code: {error}") from None
             rehearsal = replay(call, records, call.blank_report())
             text = f"{key} cannot be recorded: a baseline's few examples give {rehearsal}"
             require(rehearsal.passed or not report.passed, text)

@@ -1,68 +1,120 @@
-"""A wrong backward in a loop, seen as that of one op: from the parameters to the loss.
+"""The steps of a loop that went wrong, seen as examples of one op: from the weights to the loss.
 
-Each step that was followed is an example, so every bug of the chain rule can be tried on it.
+So every bug of the chain rule can be tried on them, and the layer at fault be found.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..core.call import Call
-from ..core.candidate import Step
-from ..core.example import Choices, Example
-from ..core.report import Cause
-from ..core.variant import Variants, changed
-from ..engine.attempt import Reference
-from ..engine.check import Check
+from ..core.example import Example
+from ..core.expected import Expected, Key, Results
+from ..core.precision import FLOAT64
+from ..core.report import Cause, Place
+from ..engine.attempt import ENOUGH, Comparison
 from ..explain.diagnosis import Evidence, diagnose
 from ..ops import chain, symptoms
+from ..ops.candidate import OUTPUT
+from ..ops.layers.locating import place_in
+from ..ops.layers.model import Case, Model
 from ..ops.planter import Planter
 from ..ops.row import Row
 from ..ops.torch_op import TorchOp
-from .side import Setting, Side
+from .candidate import LOSS
+from .dropout import dropouts
+from .side import Setting, Side, applied
 
 MOST_EXAMPLES = 6
 
 
-@dataclass(frozen=True)
-class _Steps(Check):
-    op: TorchOp
-
-    def example(self, choices: Choices) -> Example:
-        return choices["example"]  # type: ignore[no-any-return]
-
-    def reference(self, example: Example) -> Reference:
-        answer = changed(Row(self.op.twin, ()), self.variants).predict or self.op.expected
-        return Reference(lambda step: answer(example))
+def _as_an_ops(tensors: dict[Key, Any]) -> dict[Key, Any]:
+    gradients = {key: value for key, value in tensors.items() if key.stage == "backward"}
+    return {OUTPUT: tensors[LOSS], **gradients}
 
 
-def _as_it_was(call: Call, variants: Variants, example: Example) -> Iterator[Step]:
-    yield Step(None, example.choices["results"])
+def _unclipped(op: TorchOp, case: Case, last: Key) -> Case:
+    """One wrong gradient changes the norm, and so all the others. This takes that out again."""
+    true = replace(op, precision=FLOAT64).plain(case.example)[last]
+    size = np.vdot(true, true)
+    theirs, mine = (np.vdot(a, true) / size for a in (case.expected[last].value, case.yours[last]))
+    if not (theirs < 1 - 1e-9 and mine > 0):
+        return case
+    expected = {
+        key: replace(e, value=e.value / theirs, bound=e.bound / theirs)
+        for key, e in case.expected.items()
+    }
+    yours = {key: array.astype(float) / mine for key, array in case.yours.items()}
+    own: tuple[Results, dict[Key, Expected]] = (
+        {OUTPUT: case.yours[OUTPUT]},
+        {OUTPUT: case.expected[OUTPUT]},
+    )
+    return Case(case.example, yours | own[0], expected | own[1])
+
+
+def _model(setting: Setting, batches: Any, evidence: Evidence, most: int) -> Model:
+    side, failure, masks = Side(setting), evidence.failure, setting.masks
+    module, names = side.model.double(), [*failure.failing[0].step.before]
+
+    def loss(*tensors: torch.Tensor, y: Any, step: Any, **inputs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(module, dict(zip(names, tensors)), args, kwargs)
+
+        masks.begin(step, afresh=True)
+        return side.twin.loss(applied(call, setting.example.packing, [*inputs.values()]), y)
+
+    def case(comparison: Comparison) -> Case:
+        *inputs, y = batches[(comparison.step.number or 1) - 1]
+        options = {f"x{place or ''}": x for place, x in enumerate(inputs)}
+        example = Example(
+            comparison.step.before,
+            options | {"y": y, "step": comparison.step},
+            [[np.array(side.twin.descended_share)]],
+            learns=[*side.trained],
+            parameters=[*side.trained],
+        )
+        return Case(example, _as_an_ops(comparison.step.results), _as_an_ops(comparison.expected))
+
+    def rerun(example: Example) -> Results:
+        first = failure.example.batches[example.options["step"].number - 1 :]
+        inputs = failure.example.inputs | example.inputs
+        inputs |= {alias: inputs[name] for alias, name in failure.example.aliases.items()}
+        again = replace(failure.example, inputs=inputs, batches=first)
+        return _as_an_ops(next(evidence.check.run(again)).results)
+
+    op = TorchOp(loss, None, setting.precision, setting.device)
+    cases = [*map(case, failure.failing[:most])]
+    return Model(evidence.check.call, module, op, cases, None if dropouts(module) else rerun)
 
 
 def in_the_chain(setting: Setting, batches: Any, evidence: Evidence) -> Cause | None:
-    side, names = Side(setting), [*evidence.failure.failing[0].step.before]
-    model = side.model.double()
-
-    def loss(*tensors: torch.Tensor, x: Any, y: Any) -> Any:
-        output = torch.func.functional_call(model, dict(zip(names, tensors)), (x,))
-        return side.twin.loss(output, y) * side.twin.descended_share
-
-    learns = [name for name, p in side.trained.items() if p.requires_grad]
-    examples = []
-    for step, *_ in evidence.failure.failing[:MOST_EXAMPLES]:
-        results = {key: array for key, array in step.results.items() if key.stage == "backward"}
-        options = dict(zip("xy", batches[(step.number or 1) - 1]))
-        examples.append(
-            Example(step.before, options, [[np.ones(())]], {"results": results}, learns=learns)
-        )
-    op = TorchOp(loss, None, setting.precision, setting.device)
-    check = _Steps(evidence.check.call, _as_it_was, (), {}, 0, op)
-    steps = Evidence(check, check.attempt(examples[0]), examples)
-    if steps.key is None:
+    model = _model(setting, batches, evidence, MOST_EXAMPLES)
+    if (steps := model.evidence).key is None:
         return None
-    bugs = chain.bugs(Row(loss, ()), Planter(op, steps.key, examples[0]))
+    bugs = chain.bugs(Row(model.op.twin, ()), Planter(model.op, steps.key, steps.failure.example))
     return diagnose(steps, bugs) or diagnose(steps, symptoms.of_repeats(steps))
+
+
+def place_of(setting: Setting, batches: Any, evidence: Evidence) -> Place | None:
+    first, model = evidence.failure.failing[0], _model(setting, batches, evidence, ENOUGH)
+    culprit, learns = first.wrong[0], setting.example.learns
+    if not any(model.module.children()):
+        return None
+    if culprit.stage == "update":
+        moves = culprit.name not in learns and first.expected[culprit].value.any()
+        return Place([culprit.layer], "forward", "") if moves else None
+    if setting.clip is not None and not callable(setting.clip):
+        keys = (Key("backward", name) for name in reversed(model.graphs[0].leaves))
+        if last := next((key for key in keys if key in first.step.results), None):
+            model = replace(
+                model, cases=[*map(partial(_unclipped, model.op, last=last), model.cases)]
+            )
+    seen = Case(model.cases[0].example, first.step.results, first.expected)
+    keys = (key for key in first.outcomes if key.stage == "forward" and key != LOSS)
+    outputs, statistics = {key.layer: not seen.off(key) for key in keys}, dict[str, bool]()
+    for key in (key for key in first.outcomes if key.stage == "update" and key.name not in learns):
+        if first.expected[key].value.any():
+            statistics[key.layer] = statistics.get(key.layer, True) and not seen.off(key)
+    return place_in(model, outputs, statistics)

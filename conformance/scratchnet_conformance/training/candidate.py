@@ -1,6 +1,7 @@
 """Follows the user's training loop step by step. Needs no torch."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..core.layout import Layout
 from ..core.variant import Variants
 
 LOSS = Key("forward", "loss")
-YIELDS = "(loss, params) or (loss, params, grads)"
+YIELDS = "(loss, params), (loss, params, grads) or (loss, params, grads, outputs)"
 Arrays = dict[str, Array]
 
 
@@ -33,10 +34,27 @@ class Loop:
     def __init__(self, call: Call, variants: Variants, example: Example) -> None:
         self.call, self.layout, self.example = call, Layout(variants), example
 
-    def _batch(self, x: Array, y: Array) -> tuple[Array, Array]:
-        layout, classes = self.layout, self.example.classes
+    def _batch(self, *arrays: Array) -> tuple[Array, ...]:
+        layout, classes, (*xs, y) = self.layout, self.example.classes, arrays
         y = layout.give_labels(y, classes, self.call.dtype) if classes else layout.give(y)
-        return layout.give(x), y
+        return *map(layout.give, xs), y
+
+    def _packed(self, batch: Sequence[Array]) -> tuple[Any, ...]:
+        """As the caller's own batches were."""
+        if not (keys := self.example.packing):
+            return tuple(batch)
+        return dict(zip(keys, batch)) if keys[0] else tuple(batch[:-1]), batch[-1]
+
+    def _outputs(self, given: Any) -> dict[str, list[Array]]:
+        if not isinstance(given, Mapping):
+            raise unexpected("your train yielded outputs as", given, "a dict by layer", "forward")
+        outputs = {}
+        for name, calls in given.items():
+            calls = calls if isinstance(calls, list) else [calls]
+            what = f"outputs[{name!r}]"
+            arrays = (snapshot(output, what, "forward", self.call.dtype) for output in calls)
+            outputs[name] = [self.layout.take(array, array.ndim) for array in arrays]
+        return outputs
 
     def _arrays(self, given: Any, what: str, needed: Sequence[str], stage: Stage) -> Arrays:
         if not isinstance(given, Mapping):
@@ -67,22 +85,30 @@ class Loop:
         return arrays
 
     def _step(self, number: int, before: Arrays, yielded: Any) -> Step:
-        if not isinstance(yielded, (tuple, list)) or len(yielded) not in (2, 3):
+        if not isinstance(yielded, (tuple, list)) or len(yielded) not in (2, 3, 4):
             raise unexpected("your train yielded", yielded, YIELDS, "forward")
-        params, given = yielded[1], yielded[2] if yielded[2:] else {}
+        params, given = yielded[1], yielded[2] if yielded[2:] and yielded[2] is not None else {}
         loss = snapshot(yielded[0], "the loss", "forward", self.call.dtype)
         grads = self._untied(self._arrays(given, "grads", [], "backward"), None)
         if unknown := set(given) - set(self.example.inputs):
             text = f"your train yielded grads for {list(unknown)}; expected {self.example.learns}"
             raise Breakage("contract", text, "backward")
         after = self._untied(self._arrays(params, "params", self.example.learns, "update"), before)
-        return step_of(number, loss, before, after, grads, self.call.dtype)
+        step = step_of(number, loss, before, after, grads, self.call.dtype)
+        outputs = self._outputs(yielded[3]) if yielded[3:] else {}
+        real = (pair for pair in outputs.items() if pair[1] and pair[1][0].dtype.kind == "f")
+        for name, calls in real:
+            whole = np.concatenate([a.ravel() for a in calls]) if calls[1:] else calls[0]
+            step.results[Key.output_of(name)] = whole
+        return replace(step, outputs=outputs)
 
     def steps(self) -> Iterator[Step]:
         example, done, train = self.example, object(), self.call.functions["train"]
         params = {name: self.layout.give(array, True) for name, array in example.inputs.items()}
         batches = [self._batch(*batch) for batch in example.batches]
-        loop = invoke("train", "forward", train, params, list(batches), **example.keywords)
+        loop = invoke(
+            "train", "forward", train, params, [*map(self._packed, batches)], **example.keywords
+        )
         if not isinstance(loop, Iterator):
             raise unexpected("your train returned", loop, f"a generator of {YIELDS}", "forward")
         before = {k: v for k, v in example.inputs.items() if k not in example.aliases}

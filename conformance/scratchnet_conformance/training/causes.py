@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from scratchnet.ops import Array
+
 from ..core.candidate import Step
 from ..core.example import Example
 from ..core.expected import Expected, agrees, distance
@@ -19,20 +21,24 @@ from ..optimizers.variants import bugs_of
 from . import clipping, variants
 from .candidate import LOSS
 from .examples import Batches
-from .variants import CROSSING, backward_bugs
+from .variants import CROSSING, NEVER_ZEROED, STALE_WEIGHTS, backward_bugs
+
+
+def _first_for_all(rows: Array) -> Array:
+    return np.repeat(rows[:1], len(rows), axis=0)
 
 
 def _one_label(batches: Batches) -> Batches:
-    return [(x, np.repeat(y[:1], len(y), axis=0)) for x, y in batches]
+    return [(*xs, _first_for_all(y)) for *xs, y in batches]
 
 
 def _one_input(batches: Batches) -> Batches:
-    return [(np.repeat(x[:1], len(x), axis=0), y) for x, y in batches]
+    return [(*map(_first_for_all, xs), y) for *xs, y in batches]
 
 
 def _shaken(batches: Batches) -> Batches:
     rng = np.random.default_rng(0)
-    return [((x + 0.01 * rng.standard_normal(x.shape)).astype(x.dtype), y) for x, y in batches]
+    return [((x + 0.01 * rng.standard_normal(x.shape)).astype(x.dtype), *r) for x, *r in batches]
 
 
 def _full_only(batches: Batches) -> Batches:
@@ -40,9 +46,8 @@ def _full_only(batches: Batches) -> Batches:
 
 
 def more_short_ones(batches: Batches) -> Batches:
-    x, y = batches[0]
-    sizes = [max(len(x) * sixths // 6, 1) for sixths in range(6, 0, -1)]
-    return [(x[-size:], y[-size:]) for size in sizes]
+    sizes = [max(len(batches[0][0]) * sixths // 6, 1) for sixths in range(6, 0, -1)]
+    return [[array[-size:] for array in batches[0]] for size in sizes]
 
 
 def has_gradients(attempt: Attempt) -> bool:
@@ -55,7 +60,7 @@ def loss_is_off(attempt: Attempt) -> bool:
 
 
 def quantities(example: Example, step: Step) -> factors.Quantities:
-    x, y = example.batches[(step.number or 1) - 1]
+    x, *_, y = example.batches[(step.number or 1) - 1]
     sizes = {
         "the batch size": len(x),
         "the number of outputs": example.classes or y.size / len(y),
@@ -67,13 +72,18 @@ def quantities(example: Example, step: Step) -> factors.Quantities:
     return {("size-factor", text): size for text, size in sizes.items()}
 
 
-def _wrong_buffer(evidence: Evidence) -> Cause | None:
+def _wrong_buffer(frozen: list[str], evidence: Evidence) -> Cause | None:
     key, learns = evidence.key, evidence.failure.example.learns
     if not (key and key.stage == "update" and key.name not in learns):
         return None
     samples = factors.samples_of(evidence)
     moves = any(sample.yours.any() for sample in samples) or not samples
-    text = f"{key.name} {'is not updated as torch does it' if moves else 'never changes'}"
+    if key.name in frozen:
+        return Cause("wrong-argument", f"{key.name} is frozen, and yet it moves", len(samples))
+    hidden = "or its layer's input is off by a scale or shift, which a norm hides"
+    text = f"{key.name} " + (
+        f"is not updated as torch does it, {hidden}" if moves else "never changes"
+    )
     return Cause("running-statistics", text, len(samples), "forward")
 
 
@@ -119,16 +129,31 @@ def explanations(
     pools = any("MaxPool" in type(module).__name__ for module in model.modules())
     if (key := evidence.key) is None:
         return
+    deep = evidence.failure.deep
+    # A bug of the whole loop reaches the last layer too.
+    last = [key for key in evidence.failure.failing[0].outcomes if key.stage == "backward"][-1:]
+    if deep and key.stage != "update" and not {LOSS, *last} & {*evidence.failure.failing[0].wrong}:
+        yield from (STALE_WEIGHTS, partial(factors.factor, quantities=quantities))
+        yield from [NEVER_ZEROED.at(ending) for ending in ("bias", "weight")] * (
+            evidence.failure.progress[0] > 1
+        )
+        return
+    if key.stage == "forward" and key != LOSS:
+        return
     if key == LOSS:
-        yield from (CROSSING, *variants.accumulation_bugs(True))
+        yield from (CROSSING, *variants.accumulation_bugs(True, evidence.failure.example))
     elif key.stage == "backward" or not has_gradients(evidence.failure):
-        yield from (*backward_bugs(model), *variants.accumulation_bugs(False))
+        yield from (
+            *backward_bugs(model),
+            *variants.accumulation_bugs(False, evidence.failure.example),
+        )
     if key != LOSS and "clip" in evidence.check.call.details:
         yield from clipping.BUGS
     if key.stage == "update":
         yield from (variants.EARLY_SCHEDULE, variants.LATE_SCHEDULE)
         yield from bugs_of(family, hyper, int(evidence.failure.progress[0]) - 1)
-    yield from (_wrong_buffer, partial(factors.factor, quantities=quantities), factors.clipping)
+    yield partial(_wrong_buffer, [k for k, p in model.named_parameters() if not p.requires_grad])
+    yield from (partial(factors.factor, quantities=quantities), factors.clipping)
     text = "integer arrays are truncated: the same numbers pass as floats"
     yield Symptom("integer", text, partial(cured, as_floats))
     if key == LOSS:
@@ -144,8 +169,8 @@ def explanations(
     clipped = key.stage == "backward" and "clip" in evidence.check.call.details
     if clipped or (key.stage == "update" and has_gradients(evidence.failure)):
         yield _other_rate
-    yield from [in_the_chain] * (key.stage == "backward")
-    yield from noise.NARROWER_TYPES
+    yield from [in_the_chain] * (key.stage == "backward" and not deep)
+    yield from noise.NARROWER_TYPES[: 1 if deep else None]
     if key.stage != "update" and evidence.failure.progress[0] > 1:
         text = "state left over from earlier steps: each wrong step is right when it comes first"
         yield Symptom("leftover-state", text, right_when_first)

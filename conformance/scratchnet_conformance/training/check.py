@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from scratchnet.errors import InputError, require_known
@@ -15,7 +16,7 @@ from ..core.candidate import Breakage, Step
 from ..core.example import Choices, Example
 from ..core.expected import Expectations
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS, ONE_HOT
-from ..core.report import Report
+from ..core.report import Place, Report
 from ..core.variant import EPS, Variant, value_of
 from ..engine.attempt import Attempt, Reference
 from ..engine.check import Plan
@@ -27,7 +28,7 @@ from ..optimizers.stepper import family_of
 from ..optimizers.variants import EPS_INSIDE, switches_of
 from ..oracle.device import torch_side
 from . import candidate, causes, variants
-from .as_op import in_the_chain
+from .as_op import in_the_chain, place_of
 from .candidate import LOSS
 from .examples import FromMilestone, FromModule
 from .freerun import MARGIN, FreeRun, thinned
@@ -83,7 +84,7 @@ class TrainingCheck(LiveCheck):
                 free.measure(step.number or 0, float(loss), free.advance(batch), step.after)
             return found
 
-        return Reference(expected), lockstep, free
+        return lockstep.reference(expected), lockstep, free
 
     def reference(self, example: Example) -> Reference:
         return self._follow(example, False)[0]
@@ -129,6 +130,11 @@ class TrainingCheck(LiveCheck):
         layouts += [CHANNELS_LAST] * (example.batches[0][0].ndim == 4)
         if key is None:
             return () if failure.steps or failure.curves else layouts
+        if key.stage == "forward" and key != LOSS:
+            return () if np.isfinite(failure.distance) else layouts
+        if key == LOSS and failure.deep:  # code that gets through so many layers has their layout
+            scales = variants.SCALES * (failure.distance > 0.3)
+            return *scales, variants.LOSS_AFTER_UPDATE
         if key == LOSS:
             at_once = [*layouts, *variants.SCALES, variants.LOSS_AFTER_UPDATE]
             guards = variants.GUARDS * bool(variants.guardable(twin.loss))
@@ -143,9 +149,11 @@ class TrainingCheck(LiveCheck):
         """Each step of a run is a fresh example."""
         example = failure.example
         yield example
+        if failure.deep:
+            return
         others = (f.choices for f in survey.failures if f.choices != example.choices)
         yield from map(self.example, list(others)[:2])
-        rows = [len(x) for x, _ in example.batches]
+        rows = [len(batch[0]) for batch in example.batches]
         if failure.failing and rows[int(failure.progress[0]) - 1] < rows[0]:
             yield replace(example, batches=causes.more_short_ones(example.batches))
 
@@ -156,6 +164,13 @@ class TrainingCheck(LiveCheck):
             setting = self._setting(example)
         chain = torch_side(self.device)(partial(in_the_chain, setting, as_floats(example.batches)))
         return causes.explanations(evidence, twin.model, family, hyper, as_floats, chain)
+
+    def place(self, evidence: Evidence) -> Place | None:
+        example = evidence.failure.example
+        with torch_side(self.device):
+            return place_of(
+                self._setting(example), self.source.for_torch(example.batches), evidence
+            )
 
     def other_reading(self, conventions: list[Variant], report: Report) -> None:
         """Under Adam and its kin, scaling the gradients is the same as scaling eps inversely."""
@@ -198,7 +213,14 @@ class TrainingCheck(LiveCheck):
                 report.fails_on += " Yield the gradients too, to tell which."
         if report.step and report.step <= len(example.batches):
             start = example.inputs if report.step == 1 and len(example.inputs) <= 4 else {}
-            shown = dict(zip("xy", example.batches[report.step - 1])) | example.keywords | start
+            *inputs, y = example.batches[report.step - 1]
+            names = [
+                key or f"x{place + 1}"
+                for place, key in enumerate(example.packing or [""] * len(inputs))
+            ]
+            shown = (
+                dict(zip(names if names[1:] else "x", inputs)) | {"y": y} | example.keywords | start
+            )
             report.example = {name: show(value) for name, value in shown.items()}
         return self.spelt(example)
 

@@ -1,11 +1,13 @@
 """Clips gradients on the torch side, as `clip=` asks or as a bug would."""
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from scratchnet.ops import Array
 
 from ..core.variant import Variant, Variants
 from ..oracle.bound import Bound
@@ -23,8 +25,10 @@ GUARD = 1e-6  # torch adds it to the norm; sound code may leave it out
 
 
 @torch.no_grad()
-def clip(params: list[Tensor], limit: Any, variants: Variants, bound: Bound | None) -> None:
-    tracking: Any = bound or nullcontext()
+def clip(
+    params: list[Tensor], limit: Any, variants: Variants, tracking: Any, guard: float | None
+) -> None:
+    """Unless the code's own guard is known, the bound allows any up to torch's."""
     if limit is None or NEVER in variants:
         return
     with tracking:
@@ -40,10 +44,21 @@ def clip(params: list[Tensor], limit: Any, variants: Variants, bound: Bound | No
     for group in [[g] for g in grads] if SINGLY in variants else [grads]:
         with tracking:
             norm = torch.stack([g.square().sum() for g in group]).sum().sqrt()
-            torchs, exact = ((limit / (norm + guard)).clamp(max=most) for guard in (GUARD, 0))
+            guards = (GUARD, 0.0) if guard is None else (guard, guard)
+            torchs, exact = ((limit / (norm + guard)).clamp(max=most) for guard in guards)
         for g in group:
             gap = (g * (torchs - exact)).abs()
             with tracking:
                 g.mul_(torchs)
-            if bound:
-                bound.error(g).add_(gap)
+            if isinstance(tracking, Bound):
+                tracking.error(g).add_(gap)
+
+
+def guard_of(yours: list[Array], torchs: list[Array], limit: Any) -> float:
+    """The guard with which torch's gradients, once clipped, are as long as the candidate's."""
+    if callable(limit):
+        return GUARD
+    clipped, norm = (
+        np.linalg.norm([np.linalg.norm(g.astype(float)) for g in gs]) for gs in (yours, torchs)
+    )
+    return float(np.nan_to_num(norm * (limit / clipped - 1), nan=GUARD).clip(0, GUARD))

@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
 from typing import Any
@@ -23,12 +23,16 @@ from ..core.call import Call
 from ..core.example import Choices, Example
 from ..core.keywords import declared
 from ..engine.check import Space
+from .side import applied
 
 SHORT_RUN = 10
 LARGE_NETWORK = 10_000  # parameters; its long run is shorter
 # Changing these leaves the milestone's own twin in force.
 OUTSIDE_THE_TWIN = "lr seed dtype epochs batch_size spread weights first_bias".split()  # noqa: SIM905
 Batches = Sequence[Sequence[Array]]
+BATCHES = (
+    "batches= takes a list of (inputs, targets) pairs of arrays; inputs may be a tuple or dict"
+)
 
 
 def twin_of(run: Run) -> Twin:
@@ -124,8 +128,21 @@ class FromMilestone:
 
 def _as_array(value: Any, dtype: str) -> Array:
     array = to_numpy(value)
-    require(array is not None, "batches= takes a list of (inputs, targets) pairs of arrays")
+    require(array is not None, BATCHES)
     return cast(array, dtype)  # type: ignore[no-any-return]
+
+
+def _unpacked(batch: Any, dtype: str) -> tuple[tuple[str, ...], tuple[Array, ...]]:
+    """How its inputs were packed, and its arrays with the target last."""
+    require(isinstance(batch, (tuple, list)) and len(batch) >= 2, BATCHES)
+    *inputs, target = batch
+    keys: tuple[str, ...] = ()
+    if isinstance(first := inputs[0], Mapping) and not inputs[1:]:
+        keys, inputs = tuple(first), list(first.values())
+    elif type(first) is tuple and not inputs[1:] and all(hasattr(x, "shape") for x in first):
+        keys, inputs = ("",) * len(first), list(first)
+    require(inputs, BATCHES)
+    return keys, tuple(_as_array(array, dtype) for array in (*inputs, target))
 
 
 class FromModule:
@@ -153,20 +170,28 @@ class FromModule:
             limit or callable(clip),
             "clip= takes a limit on the norm, or a function of the parameters",
         )
-        pairs = list(details["batches"]) if isinstance(details["batches"], Iterable) else []
-        paired = all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs)
-        require(pairs and paired, "batches= takes a list of (inputs, targets) pairs of arrays")
-        batches = [(_as_array(x, dtype), _as_array(y, dtype)) for x, y in pairs]
+        given = list(details["batches"]) if isinstance(details["batches"], Iterable) else []
+        require(given, BATCHES)
+        packings, batches = zip(*(_unpacked(batch, dtype) for batch in given))
+        forms = {(packing, len(batch)) for packing, batch in zip(packings, batches)}
+        require(len(forms) == 1, "batches= must all have the same inputs, in the same order")
+        self.packing = packings[0]
         params = {name: _as_array(value, dtype) for name, value in module.state_dict().items()}
-        trained = [name for name, _ in module.named_parameters()]
+        trained = [name for name, p in module.named_parameters() if p.requires_grad]
         require(trained, "the module has no parameters to train")
         self._twin = Twin(module, details["loss"], details["optimizer"])
         self.types, classes = self._types_that_torch_takes(batches[0], device)
         first = {id(p): name for name, p in module.named_parameters()}
         every = module.named_parameters(remove_duplicate=False)
-        aliases = {name: first[id(p)] for name, p in every if name not in trained}
+        aliases = {name: first[id(p)] for name, p in every if name != first[id(p)]}
         self._example = Example(
-            params, {}, batches, learns=trained, classes=classes, aliases=aliases
+            params,
+            {},
+            batches,
+            learns=trained,
+            classes=classes,
+            aliases=aliases,
+            packing=self.packing,
         )
 
     def _types_that_torch_takes(
@@ -174,13 +199,15 @@ class FromModule:
     ) -> tuple[tuple[str, ...], int]:
         """Integers may be labels, or numbers that torch wants as floats."""
         failure: Exception | None = None
-        choices = [("float64", "int64")[: 1 + (array.dtype.kind != "f")] for array in batch]
+        ways = {"f": ["float64"], "b": ["bool", "float64"]}
+        choices = [ways.get(array.dtype.kind, ["float64", "int64"]) for array in batch]
         for types in product(*choices):
             model = copy.deepcopy(self._twin.model).to(device, torch.float64)
-            x, y = (to_torch(a.astype(t), device) for a, t in zip(batch, types))
+            *xs, y = (to_torch(a.astype(t), device) for a, t in zip(batch, types))
             try:
-                self._twin.loss(output := model(x), y).backward()
-                return types, output.shape[-1] if types[1] == "int64" and y.dim() == 1 else 0
+                self._twin.loss(output := applied(model, self.packing, xs), y).backward()
+                labels = types[-1] == "int64" and y.dim() == 1 and hasattr(output, "shape")
+                return types, output.shape[-1] if labels else 0
             except Exception as error:
                 failure = error
         raise InputError(f"the torch side failed on the first batch: {failure}")

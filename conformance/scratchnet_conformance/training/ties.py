@@ -11,7 +11,7 @@ from scratchnet.ops import Array
 
 from ..core.arrays import to_torch
 from ..core.candidate import Step
-from ..core.expected import Expectations, Key, agrees, distance
+from ..core.expected import Expectations, Key, agrees, relative_error
 from ..oracle.bound import Bound
 from ..oracle.reading import read_expected
 from ..oracle.subgradients import SURE, Samples, impossible
@@ -49,8 +49,11 @@ class Ties:
         """Torch's own gradients, for those of the step that no valid choice gives."""
         yours = {k: g for k, g in step.results.items() if k.stage == "backward" and k in expected}
         # A second look costs two more passes, so it is taken only at a gap beyond rounding's.
-        if all(distance(g, expected[k]) < math.sqrt(self.precision.eps) for k, g in yours.items()):
+        errors = (relative_error(key, gradient, expected) for key, gradient in yours.items())
+        if all(error < math.sqrt(self.precision.eps) for error in errors):
             return {}
+        if not any(np.isfinite(expected[key].bound).all() for key in yours):
+            return {}  # that is left to the probes
         run = partial(self._gradients, step, batch)
         spans = run(bound := Bound(self.precision, lenient=True))
         wrong = [key for key, gradient in yours.items() if not agrees(gradient, spans[key])]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..core.example import Example
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS, ONE_HOT
 from ..core.report import CauseKind
 from ..core.variant import EPS, Variant, Variants, changed
@@ -84,12 +85,15 @@ def _in_parts(split: Any, shown: bool, twin: Loss, output: Tensor, target: Tenso
     return means if shown else twin(output, target).detach() + (means - means.detach())
 
 
-def accumulation_bugs(in_the_loss: bool) -> Iterator[Variant]:
+def accumulation_bugs(in_the_loss: bool, example: Example) -> Iterator[Variant]:
     ways = {f"{n} parts": partial(torch.tensor_split, sections=n) for n in (2, 3, 4)}
     ways |= {
         f"parts of {n}": partial(torch.split, split_size_or_sections=n) for n in (2, 3, 4, 5, 8, 16)
     }
+    counted = [torch.from_numpy(batch[-1] != -100) for batch in example.batches]
     for how, split in ways.items():
+        if all(len({int(part.sum()) for part in split(y)}) == 1 for y in counted):
+            continue  # equal counts would make it right
         text = f"means over {how} of a batch are averaged, though their counts differ"
         yield Variant(text, text, "accumulation", wrapping(partial(_in_parts, split, in_the_loss)))
 
@@ -141,7 +145,7 @@ def backward_bugs(model: nn.Module) -> Iterator[Variant]:
     yield replace(NEVER_ZEROED, value="", text="gradients add up from step to step, never reset")
     yield from (NEVER_ZEROED.at("bias"), NEVER_ZEROED.at("weight"), UNTRANSPOSED)
     masks = any(isinstance(module, nn.ReLU) for module in model.modules())
-    for cause, text, slope in MISTAKES:
+    for cause, text, slope in MISTAKES * any(type(m) in SLOPES for m in model.modules()):
         for whose, modules in PLACES.items():
             kind = "mask" if masks and cause == "missing-term" and "hidden" in whose else cause
             yield _bug(kind, f"{whose} slope {text}", Bend(slope, modules), WRONG_SLOPE.name)

@@ -23,6 +23,9 @@ def _root(variance: Tensor, eps: float) -> Tensor:
 
 def _normalised(axis: int, root: Callable[..., Tensor] = _root, correction: int = 0) -> Twin:
     def twin(x: Tensor, weight: Any = 1.0, bias: Any = 0.0, eps: float = 1e-5, **_: Any) -> Any:
+        if axis == 0 and x.dim() > 2:  # each place of an image is one more example
+            rows = x.movedim(1, -1)
+            return twin(rows.flatten(0, -2), weight, bias, eps).view(rows.shape).movedim(-1, 1)
         centred = x - x.mean(axis, keepdim=True)
         variance = centred.square().sum(axis, keepdim=True) / (x.shape[axis] - correction)
         return centred / root(variance, eps) * weight + bias

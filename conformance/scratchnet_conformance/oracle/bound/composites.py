@@ -133,25 +133,30 @@ def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) 
     return _scaled((x - mean) * inverse, weight, bias), mean, inverse
 
 
-@rule("native_batch_norm")
-def batch_norm(bound: Bound, op: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
-    """A rule of its own, because it updates the running statistics in passing."""
+def batch_norm_formula(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    """Its results, and then the new running statistics."""
     *running, training, momentum, eps = rest
     axes, column = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
     count = x.numel() // x.shape[1]
     updated = []
-    with bound:
-        variance, mean = var_mean(x, axes, correction=0) if training else running[::-1]
-        inverse = 1 / (variance + eps).sqrt()
-        affine = [None if part is None else part.reshape(column) for part in (weight, bias)]
-        output = _scaled((x - mean.reshape(column)) * inverse.reshape(column), *affine)
-        if training and running[0] is not None:
-            latest = mean, variance * (count / (count - 1))
-            updated = [old + momentum * new - momentum * old for old, new in zip(running, latest)]
-    result = op(x, weight, bias, *rest)
-    for statistic, derived in zip(running, updated):
-        bound.error(statistic).copy_(bound.error(derived))
-    return bound.reconcile(result, (output, mean, inverse))
+    variance, mean = var_mean(x, axes, correction=0) if training else running[::-1]
+    inverse = 1 / (variance + eps).sqrt()
+    affine = [None if part is None else part.reshape(column) for part in (weight, bias)]
+    output = _scaled((x - mean.reshape(column)) * inverse.reshape(column), *affine)
+    if training and running[0] is not None:
+        latest = mean, variance * (count / (count - 1))
+        updated = [old + momentum * new - momentum * old for old, new in zip(running, latest)]
+    return (output, mean, inverse), updated
+
+
+@rule("native_batch_norm")
+def batch_norm(bound: Bound, op: Any, *args: Any) -> Any:
+    """A rule of its own, because it updates the running statistics in passing."""
+    derived, updated = bound.through(batch_norm_formula, *args)
+    result = op(*args)
+    for statistic, new in zip(args[3:5], updated):
+        bound.error(statistic).copy_(bound.error(new))
+    return bound.reconcile(result, derived)
 
 
 # On a GPU the recurrent cells are single kernels that pass their gates on in a workspace.

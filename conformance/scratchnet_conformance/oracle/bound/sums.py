@@ -9,7 +9,7 @@ from .rules import replacing_reals
 from .tracker import ULPS, Bound, NoRule, is_real, name_of, rule
 
 
-def _terms_of_sum(name: str, result: Tensor, args: Any) -> int:
+def terms_of_sum(name: str, result: Tensor, args: Any) -> int:
     largest = max(arg.numel() for arg in args if isinstance(arg, Tensor))
     if name in ("sum", "mean"):
         return largest // max(result.numel(), 1)
@@ -37,7 +37,7 @@ def accumulate(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
         doubt = bound.error(args[0])
         counted = isinstance(doubt, Tensor) and name_of(op) == "sum"
         return bound.track(result, op(doubt, *args[1:])) if counted else result
-    growth = (_terms_of_sum(name_of(op), result, args) + ULPS) * bound.eps
+    growth = (terms_of_sum(name_of(op), result, args) + ULPS) * bound.eps
     spread = replacing_reals(args, lambda x: torch.add(bound.error(x), x.abs(), alpha=growth))
     if "alpha" in kwargs:
         kwargs["alpha"] = abs(kwargs["alpha"])

@@ -33,7 +33,11 @@ _MAKE_COMPLEX = {_aten._fft_r2c.default, _aten.complex.default, _aten.polar.defa
 
 class NoRule(Undecidable):
     def __str__(self) -> str:
-        return f"no rounding rule covers torch's `{self.args[0]}`"
+        text = f"no rounding rule covers torch's `{self.args[0]}`"
+        drops = "bernoulli" in self.args[0] or "dropout" in self.args[0]
+        return (
+            text + " (set this dropout to 0, or in a training loop make it an nn.Dropout)" * drops
+        )
 
 
 def rule(*names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
@@ -65,26 +69,14 @@ def _fills_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-class Bound(TorchDispatchMode):
-    """Errors are those of a computation in `precision`, whatever the order of its sums.
+class Mode(TorchDispatchMode):
+    """Runs torch in float64, standing in for a computation in `precision`."""
 
-    An error buffer hangs on its tensor's storage and has the same layout, so views and in-place
-    operators need no rules, and the buffer is freed with the tensor.
-    """
-
-    def __init__(
-        self, precision: Precision, lenient: bool = False, centred: bool = True, pick: Any = None
-    ) -> None:
+    def __init__(self, precision: Precision) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.precision, self.eps, self.tiny = precision, precision.eps, precision.tiny
-        self.rounding, self.underflow = ULPS * self.eps, ULPS * self.tiny
-        self.lenient, self.centred = lenient, centred
-        self.counts_steps = False  # an optimiser may read its step counter as a number
-        self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
-        self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
-        self.ties: list[Tensor] = []  # likewise for maxima with a rival
-        self.pick = pick  # takes one valid subgradient, where a lenient rule would span them all
         self.narrow, self.outer = precision.name != "float64", [torch.finfo]
+        self.operators = 0
 
     def __enter__(self) -> Any:
         # Code that asks for its dtype's limits runs here in float64, but means the narrow ones.
@@ -105,6 +97,47 @@ class Bound(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # spares the import of torch's compiler
+
+    def handler(self, op: Any, args: Sequence[Any]) -> Rule | None:
+        raise NotImplementedError
+
+    def through(self, formula: Rule, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return formula(*args, **kwargs)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if (handler := self.handler(func, args)) is None:
+            return func(*args, **(kwargs or {}))
+        self.operators += 1
+        if self.narrow and args[1:] and type(args[1]) is float and args[1] == FLOAT64.eps:
+            args = (args[0], self.eps, *args[2:])  # as torch's own rms_norm asks, from C++
+        return handler(self, func, *args, **(kwargs or {}))
+
+
+class Bound(Mode):
+    """Errors are those of a computation in `precision`, whatever the order of its sums.
+
+    An error buffer hangs on its tensor's storage and has the same layout, so views and in-place
+    operators need no rules, and the buffer is freed with the tensor.
+    """
+
+    def __init__(
+        self, precision: Precision, lenient: bool = False, centred: bool = True, pick: Any = None
+    ) -> None:
+        super().__init__(precision)
+        self.rounding, self.underflow = ULPS * self.eps, ULPS * self.tiny
+        self.lenient, self.centred = lenient, centred
+        self.counts_steps = False  # an optimiser may read its step counter as a number
+        self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
+        self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
+        self.ties: list[Tensor] = []  # likewise for maxima with a rival
+        self.pick = pick  # takes one valid subgradient, where a lenient rule would span them all
+
+    def handler(self, op: Any, args: Sequence[Any]) -> Rule | None:
+        found = _handler(op, self.lenient)
+        return RULES["complex"] if found and meets_complex(op, args) else found
 
     def error(self, value: Any) -> Any:
         """Anything met for the first time is an input; numbers and flags count as exact."""
@@ -147,10 +180,6 @@ class Bound(TorchDispatchMode):
         """Make a tensor an input again, after its values were replaced."""
         value.untyped_storage().__dict__.pop("rounding_error", None)
 
-    def through(self, formula: Rule, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return formula(*args, **kwargs)
-
     def reconcile(self, actual: Any, derived: Any) -> Any:
         """Keep torch's value. Where it departs from the mathematics, either may pass."""
         if isinstance(actual, (tuple, list)):
@@ -161,20 +190,8 @@ class Bound(TorchDispatchMode):
             self.track(actual, gap.add_(self.error(derived).reshape(actual.shape)))
         return actual
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        handler = _handler(func, self.lenient)
-        if self.narrow and args[1:] and type(args[1]) is float and args[1] == FLOAT64.eps:
-            args = (args[0], self.eps, *args[2:])  # as torch's own rms_norm asks, from C++
-        if handler is not None and _meets_complex(func, args):
-            handler = RULES["complex"]
-        if handler is None:
-            return func(*args, **(kwargs or {}))
-        return handler(self, func, *args, **(kwargs or {}))
 
-
-def _meets_complex(op: Any, args: Sequence[Any]) -> bool:
+def meets_complex(op: Any, args: Sequence[Any]) -> bool:
     for arg in args:
         first = arg[0] if type(arg) is list and arg else arg
         if type(first) is complex or (isinstance(first, Tensor) and first.is_complex()):
@@ -259,14 +276,34 @@ def _unmodelled(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def as_aten(mode: Mode, op: Any, *args: Any, **kwargs: Any) -> Any:
+    return mode.through(op.impl_aten, *args, **kwargs)
+
+
+def is_alias(op: Any) -> bool:
+    return bool(op.is_view or name_of(op) in _ALIASES or torch.Tag.inplace_view in op.tags)
+
+
+def functional_of(op: Any) -> Any:
+    """Of an operator that works in place, the one that does not."""
+    if not (op._schema.is_mutable and (name := name_of(op)).endswith("_")):
+        return None
+    packet, overload = getattr(torch.ops.aten, name[:-1], None), op._overloadname or "default"
+    return getattr(packet, f"Tensor_{overload}" if name == "pow_" else overload, None)
+
+
+def decomposition_of(op: Any) -> Any:
+    return decomposition_table.get(op)
+
+
 @functools.cache
 def _handler(op: Any, lenient: bool) -> Rule | None:
     name = name_of(op)
     if op.namespace == "prims":
-        return lambda bound, op, *args, **kwargs: bound.through(op.impl_aten, *args, **kwargs)
+        return as_aten
     if name.startswith("_foreach_"):
         return _one_by_one
-    if op.is_view or name in _ALIASES or torch.Tag.inplace_view in op.tags:
+    if is_alias(op):
         return None
     if torch.Tag.nondeterministic_seeded in op.tags:
         return _unmodelled
@@ -277,14 +314,12 @@ def _handler(op: Any, lenient: bool) -> Rule | None:
     if name in FORMULAS:
         return functools.partial(_composite, FORMULAS[name])
     if op._schema.is_mutable and name.endswith("_"):
-        packet = getattr(torch.ops.aten, name[:-1], None)
-        overload = op._overloadname or "default"
-        functional = getattr(packet, f"Tensor_{overload}" if name == "pow_" else overload, None)
+        functional = functional_of(op)
         return functools.partial(_in_place, functional) if functional else _unmodelled
     if torch.Tag.pointwise in op.tags:
         return RULES["pointwise"]
-    if op in decomposition_table:
-        return functools.partial(_composite, decomposition_table[op])
+    if formula := decomposition_of(op):
+        return functools.partial(_composite, formula)
     return _unmodelled
 
 

@@ -1,0 +1,55 @@
+"""Decides whether a model's forward or its backward is at fault, and then looks there."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...core.expected import Key
+from ...core.report import Place
+from ...oracle.device import torch_side
+from .backward import Backward
+from .forward import Forward
+from .graph import common_layer, layer_of
+from .model import Model
+
+Rights = Mapping[str, bool]  # by layer, in the order of the forward, whether something was right
+HINT = "Layer outputs would tell where: a training loop may yield them as a fourth item."
+
+
+def _search(model: Model, outputs: Rights, statistics: Rights) -> Place | None:
+    keys = [Key("backward", name) for name in model.graphs[0].leaves]
+    order = [key for key in keys if key in model.cases[0].yours]
+    wrong = [key.name for key in order if key in model.off]
+    in_the_output = [key for key in model.off if key.stage == "forward"]
+    last = [key for key in order if layer_of(key.name) == layer_of(order[-1].name)]
+    # A slight forward fault can hide in a loss, and still shows in the last layer's gradients.
+    forward = Forward(model, [*in_the_output, *(key for key in last if key in model.off)])
+    if outputs and (in_the_output or not all(outputs.values())):
+        return forward.explained(forward.by_outputs(outputs))
+    if statistics and in_the_output:
+        return forward.explained(forward.by_statistics(statistics))
+    if forward.signs and (place := forward.by_zeroing()):
+        return forward.explained(place)
+    if in_the_output:
+        zeroed = "It stays with every residual branch zeroed. " * bool(
+            forward.branches and model.rerun
+        )
+        place = forward.explained(Place([], "forward", ""))
+        return place if place.layers else Place([], "forward", zeroed + HINT)
+    return Backward(model, wrong[-1]).place() if wrong else None
+
+
+def place_in(model: Model, outputs: Rights, statistics: Rights) -> Place | None:
+    if any(
+        case.yours[k].shape != e.value.shape
+        for case in model.cases
+        for k, e in case.expected.items()
+        if k in case.yours
+    ):
+        return None
+    with torch_side(model.op.device):
+        place = _search(model, outputs, statistics)
+    if place is None or len(place.layers) < 2:
+        return place
+    # A list of blocks is no layer: it has no code of its own.
+    common = common_layer(place.layers)
+    return replace(place, layers=[common]) if common and common in model.graphs[0].ends else place

@@ -1,0 +1,112 @@
+"""How much noise each kind of operator adds in a probe. Any other is rounded once."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..bound import composites, rules, sums
+from ..bound.rules import replacing_reals
+from ..bound.tracker import RULES, is_real, name_of
+from .probe import Probe, by_formula, handles, take_over
+
+
+def _named_like(*of_the_bound: Any) -> list[str]:
+    return [name for name, rule in RULES.items() if rule in of_the_bound]
+
+
+@handles(*_named_like(rules.blank, rules.overwrite, rules.move, rules.pad, rules.choose))
+@handles(*_named_like(rules.constant, rules.exact, sums.scatter), "amax", "amin", "masked_fill")
+def exact(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+@handles(*rules.ABSOLUTE)
+def through_one(probe: Probe, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Correct code may go through 1 ± something. A sigmoid must stay between 0 and 1."""
+    result: Tensor = op(x, *args, **kwargs)
+    probe.moved(result, result.abs().add_(1))
+    return result.clamp_(0, 1) if name_of(op) == "sigmoid" else result
+
+
+@handles(*_named_like(sums.accumulate))
+def accumulate(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_real(result := op(*args, **kwargs)) or not is_real(args[0]):
+        return result
+
+    def sizes() -> Any:
+        return op(*replacing_reals(args, Tensor.abs), **kwargs).abs_()
+
+    return probe.summed(result, sizes, sums.terms_of_sum(name_of(op), result, args), args[0])
+
+
+@handles(*_named_like(sums.matrix_product))
+def product(probe: Probe, op: Any, a: Tensor, b: Tensor) -> Tensor:
+    return probe.summed(op(a, b), lambda: op(a.abs(), b.abs()), a.shape[-1], a, b)
+
+
+@handles(*_named_like(sums.affine))
+def affine(probe: Probe, op: Any, bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    def sizes() -> Any:
+        return op(bias.abs(), a.abs(), b.abs(), **{k: abs(scale) for k, scale in scales.items()})
+
+    return probe.summed(op(bias, a, b, **scales), sizes, a.shape[-1] + 1, a, b)
+
+
+@handles("convolution")
+def convolution(probe: Probe, op: Any, x: Tensor, w: Tensor, bias: Any, *form: Any) -> Tensor:
+    def sizes() -> Any:
+        size = op(*replacing_reals((x, w, bias), Tensor.abs), *form)
+        return size.add_(size.mean() / 8)  # an FFT spreads rounding over the whole image
+
+    terms = w.numel() // w.shape[1 if form[3] else 0] + 1
+    return probe.summed(op(x, w, bias, *form), sizes, terms, x, w)
+
+
+@handles("convolution_backward")
+def convolution_backward(probe: Probe, op: Any, g: Tensor, x: Tensor, w: Tensor, *form: Any) -> Any:
+    result, places = op(g, x, w, *form), g.numel() // g.shape[1]
+    sizes = op(g.abs(), x.abs(), w.abs(), *form) if probe.noise else result
+    counts: Any = (w[0, 0].numel() * g.shape[1], g, w), (places, g, x), (places, g)
+    for gradient, size, (terms, *factors) in zip(result, sizes, counts):
+        if gradient is not None:
+            probe.summed(gradient, lambda s=size: s.add_(s.mean() / 8), terms, *factors)  # type: ignore[misc]
+    return result
+
+
+def _softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
+    exp = (x - x.amax(dim, keepdim=True)).exp()
+    return exp / exp.sum(dim, keepdim=True)
+
+
+def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
+    return x.sub(composites.logsumexp(x, [dim], keepdim=True))
+
+
+@handles(*_named_like(sums.softmax))
+def softmax(probe: Probe, op: Any, *args: Any) -> Tensor:
+    formula = _log_softmax if name_of(op) == "_log_softmax" else _softmax
+    result: Tensor = by_formula(formula, probe, op, *args)
+    return result.nan_to_num_(0.0) if name_of(op) == "_safe_softmax" else result
+
+
+@handles("native_batch_norm")
+def batch_norm(probe: Probe, op: Any, *args: Any) -> Any:
+    derived, updated = probe.through(composites.batch_norm_formula, *args)
+    result = take_over(op(*args), derived)
+    take_over(args[3:5], updated)
+    return result
+
+
+@handles("complex")
+def of_complex_numbers(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Whatever adds terms up is charged for its largest result, as an FFT has to be."""
+    result = op(*args, **kwargs)
+    if not (isinstance(result, Tensor) and (result.is_complex() or is_real(result))):
+        return result
+    if torch.Tag.pointwise in op.tags or not result.numel():
+        return probe.rounded(result)
+    size = result.abs().nan_to_num_(0.0, 0.0).amax() * math.log2(2 + result.numel())
+    probe.moved(torch.view_as_real(result) if result.is_complex() else result, size)
+    return result

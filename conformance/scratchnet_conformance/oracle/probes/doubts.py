@@ -1,0 +1,164 @@
+"""Decisions that rounding could turn, such as a ReLU at its kink, and whether the code's did.
+
+One turned unit moves gradients far more than rounding does, so allowing for every such unit would
+hide real faults. Code is held to torch's decisions first. If it misses them, the few units that
+account for the gap are solved for, and it is held as strictly to the gradients that follow.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from scratchnet.ops import Array
+
+from ...core.expected import Expectations, Expected, Key, Probed, Results, agrees
+from ...core.precision import FLOAT64, Precision
+from .probe import Course, Decision, Probe, magnification
+from .spread import Run, Spread, spread_of, spreads_allowed, without_noise
+
+# Shares of an operand's reach. The first at which a decision turns says how doubtful it is.
+NEARNESS = (0.0, 1 / 256, 1 / 64, 1 / 16, 1 / 4, 1.0)
+WITHIN_REACH = 100  # units that get a share of the false-alarm rate; the others are far off
+SOLVED_FOR = (4, 16, 48, 128)  # the nearest so many, in turn
+SAMPLES, MARGIN = 5, 3  # random ways of turning, and the room beyond the largest effect seen
+SKETCH = 512  # elements of each tensor that enter the solving
+# One row for each doubt: the index of its nearness, the decision, the flat place, the other way.
+Doubts = Array
+
+
+def _doubts_of(decision: Decision, reach: torch.Tensor) -> Iterator[Array]:
+    operand, generator = decision.operand, torch.Generator().manual_seed(0)
+    size = operand.abs().nan_to_num_(0.0, 0.0)
+    exactly = (size * (16 * FLOAT64.eps) + FLOAT64.tiny) * ((reach > 0) | decision.at_kink)
+    ways = [torch.ones_like(operand)]
+    if decision.ranks:
+        shape = (3, *operand.shape)
+        ways = [*(2 * torch.rand(shape, generator=generator) - 1).to(operand)]
+    for rank, share in enumerate(NEARNESS):
+        for way in (*ways, *(-way for way in ways)):
+            other = decision.decide(operand + way * (exactly + share * reach)).flatten()
+            places = (other != decision.taken.flatten()).nonzero().flatten()
+            found = torch.stack([places.double(), other[places].double()], 1).cpu().numpy()
+            yield np.insert(found, 0, rank, axis=1)
+
+
+def _turning(doubts: Doubts, course: Course) -> Course:
+    turned = {}
+    for number in np.unique(doubts[:, 1]).astype(int).tolist():
+        rows = torch.from_numpy(doubts[doubts[:, 1] == number])
+        rows = rows.to(course.decisions[number].operand.device)
+        turned[number] = rows[:, 2].long(), rows[:, 3]
+    return Course(turned)
+
+
+def _fits(yours: Results, expected: Expectations) -> bool:
+    return all(agrees(yours[key], expected[key]) for key in yours)
+
+
+def _widened(expected: Expectations, room: dict[Key, float]) -> Expectations:
+    return {k: replace(e, bound=e.bound + room[k]) if room[k] else e for k, e in expected.items()}
+
+
+@dataclass(frozen=True)
+class _Doubting:
+    precision: Precision
+    run: Run
+    spread: Spread
+
+    @cached_property
+    def doubts(self) -> Doubts:
+        """The nearest first."""
+        probes, rows = self.spread.probes, [np.zeros((0, 4))]
+        factor = spreads_allowed(probes, WITHIN_REACH) / magnification(self.precision)
+        for number, decision in enumerate(self.spread.course.decisions):
+            found = np.concatenate(
+                [*_doubts_of(decision, (decision.squares / probes).sqrt() * factor)]
+            )
+            first = np.unique(found[:, 1] + 1j * found[:, 2], return_index=True)[1]
+            rows.append(np.insert(found[first], 1, number, axis=1))
+        doubts = np.concatenate(rows)
+        return doubts[np.argsort(doubts[:, 0], kind="stable")]
+
+    def _after(self, doubts: Doubts) -> tuple[Results, Course]:
+        course = _turning(doubts, self.spread.course)
+        return without_noise(self.precision, self.run, course), course
+
+    def room(self, doubts: Doubts) -> dict[Key, float]:
+        """For each tensor that turning any of these could move, more than how far."""
+        rng, strict = np.random.default_rng(0), self.spread.expected
+        room: dict[Key, float] = dict.fromkeys(strict, 0.0)
+        for share in (1, *[0.5] * min(SAMPLES, len(doubts) - 1)) if len(doubts) else ():
+            for key, value in self._after(doubts[rng.random(len(doubts)) < share])[0].items():
+                if not agrees(value, replace(strict[key], bound=strict[key].bound / MARGIN)):
+                    moved = np.nan_to_num(np.abs(value - strict[key].value), nan=np.inf).max()
+                    room[key] = max(room[key], MARGIN * float(moved))
+        return room
+
+    def _ways(
+        self, yours: Results, singles: Doubts, rest: Doubts, wide: Expectations
+    ) -> Iterator[Doubts]:
+        """Sets of doubts whose effects, added up, come nearest to the gap."""
+        places = {
+            k: np.linspace(0, y.size - 1, min(y.size, SKETCH), dtype=int) for k, y in yours.items()
+        }
+        sizes = {key: np.maximum(e.bound, np.median(e.bound)) for key, e in wide.items()}
+
+        def sketch(results: Results) -> Array:
+            gaps = ((results[k] - wide[k].value) / sizes[k] for k in yours)
+            flat = np.concatenate([gap.take(at) for gap, at in zip(gaps, places.values())])
+            return np.where(np.isfinite(flat), flat, 0.0)
+
+        gap = sketch(yours)
+        effects: list[Array] = []
+        yield rest[rest[:, 0] == 0]  # code may take the other side of every exact kink
+        for count in dict.fromkeys(min(count, len(singles)) for count in SOLVED_FOR):
+            effects += [sketch(self._after(row[None])[0]) for row in singles[len(effects) : count]]
+            if effects:
+                shares = np.linalg.lstsq(np.stack(effects, 1), gap, rcond=1e-6)[0]
+                yield (turned := singles[:count][shares > 0.5])
+                yield np.concatenate([turned, rest[rest[:, 0] == 0]])
+
+    def settled(self, yours: Results) -> Expectations:
+        strict, doubts = self.spread.expected, self.doubts
+        if not (len(doubts) and _fits(yours, _widened(strict, self.room(doubts)))):
+            return strict
+        # Exact ties come by the thousand and seldom matter, so they are never solved for singly.
+        single = (doubts[:, 0] > 0) & (np.cumsum(doubts[:, 0] > 0) <= SOLVED_FOR[-1])
+        room = self.room(doubts[~single])
+        wide, fallback, seen = _widened(strict, room), None, {b""}
+        for turned in self._ways(yours, doubts[single], doubts[~single], wide):
+            if turned.tobytes() in seen:
+                continue
+            seen.add(turned.tobytes())
+            centre, course = self._after(turned)
+            # A unit that was off had no noise at all, so at first only the largest bound counts.
+            rough = {k: Expected(centre[k], np.asarray(2 * e.bound.max())) for k, e in wide.items()}
+            if _fits(yours, rough):
+                again = spread_of(self.precision, self.run, centre, course).expected
+                if _fits(yours, again):
+                    return {key: replace(e, turned=True) for key, e in again.items()}
+                fallback = again if _fits(yours, _widened(again, room)) else fallback
+        fallback = fallback or (strict if _fits(yours, wide) else None)
+        if fallback is None:
+            return strict
+        # What only the room lets through is neither right nor wrong.
+        unsettled = {key: np.inf for key, y in yours.items() if not agrees(y, fallback[key])}
+        return _widened(fallback, dict.fromkeys(fallback, 0.0) | unsettled)
+
+
+def probed(precision: Precision, run: Run, torchs: Results, results: Results) -> Probed:
+    """What `results` should be, under the valid decisions that suit them best.
+
+    Without results there is room for all of those.
+    """
+    run(first := Probe(precision, course := Course()))
+    work = first.operators / 20 + sum(value.size for value in torchs.values()) / 2000
+    doubting = _Doubting(precision, run, spread_of(precision, run, torchs, course))
+    strict = doubting.spread.expected
+    if not results:
+        return Probed(_widened(strict, doubting.room(doubting.doubts)), work)
+    yours = {k: a for k, a in results.items() if k in torchs and a.shape == torchs[k].shape}
+    return Probed(strict if _fits(yours, strict) else doubting.settled(yours), work)
