@@ -1,6 +1,6 @@
 """The collection through our defaults on many seeds, and its ops through three peers.
 
-python -m benchmarks.collection [--seeds 10] [--only REGEX] [--no-peers]
+python -m benchmarks.collection [--seeds 1] [--only REGEX] [--no-peers]
 """
 
 import argparse
@@ -10,22 +10,26 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from tests.collection.registry import ENTRIES, cause_is_true, check, load
+from tests.collection.registry import ENTRIES, cause_is_true, check, load, pinned
+
+PINNED = pinned()
 
 
 def judge(job):
     name, seeds, with_peers = job
-    entry, counts, seconds = ENTRIES[name], Counter(), []
+    entry, counts, seconds, passed = ENTRIES[name], Counter(), [], []
     is_op = entry.build().check == "check_op"
     for seed in range(seeds):
         report = check(entry, seed=seed)
         seconds.append(report.seconds)
+        passed.append(report.passed)
         counts["runs", entry.verdict] += 1
         counts["ours", entry.verdict] += report.verdict == entry.verdict
         counts["examples"] += (report.steps or report.examples) * (entry.verdict == "pass")
         wrong_cause = report.cause and not cause_is_true(entry, report)
         counts["wrong cause" if wrong_cause else "right cause"] += bool(report.cause)
-        if wrong_cause or report.verdict != entry.verdict:
+        unpinned = not seed and (report.cause and report.cause.kind) not in PINNED.get(name, [None])
+        if wrong_cause or unpinned or report.verdict != entry.verdict:
             print(
                 f"{name}, seed {seed}: {report.verdict}: {report.headline}; {report.cause}",
                 flush=True,
@@ -36,7 +40,7 @@ def judge(job):
         from .peers import PEERS, objects
 
         counts["peer runs", entry.verdict] += 1
-        counts["scratchnet, seed 0", entry.verdict] += not check(entry).passed
+        counts["scratchnet, seed 0", entry.verdict] += not passed[0]
         with isolated(0):
             for title, peer in PEERS.items():
                 counts[title, entry.verdict] += objects(peer, entry.build(), 0)
@@ -47,7 +51,7 @@ def main():
     from .peers import PEERS
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--only", default="")
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()

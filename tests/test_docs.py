@@ -48,7 +48,7 @@ def test_commands(page, tmp_path):
         assert set(shown) <= set(result.out.splitlines()), result.out
 
 
-@pytest.mark.parametrize("name", ["lstm_cell", "transformer_block"])
+@pytest.mark.parametrize("name", ["lstm_cell", "transformer_block", "gpt", "lstm_language_model"])
 def test_example_scripts(name):
     assert python(ROOT / "examples" / f"{name}.py").out.startswith("PASS")
 

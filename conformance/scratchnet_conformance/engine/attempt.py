@@ -104,7 +104,7 @@ def tightened(worst: Expected, probed: Expected) -> Expected:
     if not np.isfinite(worst.bound).any():
         return probed
     bound = np.fmin(probed.bound, worst.bound + np.abs(worst.value - probed.value))
-    return replace(probed, bound=bound) if (bound == probed.bound).mean() > 0.1 else worst
+    return replace(probed, bound=bound) if (probed.bound < worst.bound).any() else worst
 
 
 def _decides(key: Key, comparison: Comparison, limit: float) -> bool:
@@ -212,9 +212,8 @@ class Attempt:
         self.needs |= {*step.needs}
         self.notes += step.notes
         for key, second in step.repeated.items():
-            first, bound = step.results.get(key, second), expected[key].bound
-            differs = first.shape == bound.shape and first.tobytes() != second.tobytes()
-            if differs and not agrees(second, Expected(first, 2 * bound)):
+            first, bound = step.results.get(key, second), comparison.expected[key].bound
+            if first.shape == bound.shape and not agrees(second, Expected(first, 2 * bound)):
                 text = f"a second backward gives another {key}"
                 raise Breakage("leftover-state" if step.kept is None else "mask", text, "backward")
 

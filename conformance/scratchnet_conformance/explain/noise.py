@@ -10,7 +10,7 @@ import numpy as np
 
 from scratchnet.ops import Array
 
-from ..core.expected import distance, shares
+from ..core.expected import distance, relative_error, shares
 from ..core.precision import FLOAT32, FLOAT64
 from ..core.report import Cause
 from .diagnosis import ENOUGH, Evidence
@@ -41,6 +41,10 @@ def single_precision(evidence: Evidence) -> Cause | None:
         return None
     if max(distance(sample.yours, sample.expected) for sample in samples) > FLOAT32.decisive / 10:
         return None  # a loose bound holds gross errors too
+    first = evidence.failure.failing[0]
+    errors = (relative_error(key, first.step.results[key], first.expected) for key in first.wrong)
+    if evidence.failure.probing and max(errors) > FLOAT32.plain_rounding:
+        return None  # a loss can be nearly right by chance
     if evidence.failure.steps and _systematic(samples):
         return None
     text = "only about half the digits are right, as after a float32 step or a shortened constant"

@@ -1,5 +1,6 @@
 """Runs the user's forward and backward on one example. Needs no torch."""
 
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -24,11 +25,20 @@ def output_keys(count: int) -> list[Key]:
     return [OUTPUT] if count == 1 else [Key("forward", f"output {n + 1}") for n in range(count)]
 
 
+def _same(one: Array, other: Array | None) -> bool:
+    return other is not None and one.tobytes() == other.tobytes()
+
+
+def _contents(array: Array) -> object:
+    """Of a large array a checksum, so that a model's weights are not held twice."""
+    return array.tobytes() if array.size < 100_000 else zlib.crc32(array.tobytes())
+
+
 class Candidate:
     def __init__(self, call: Call, variants: Variants, example: Example) -> None:
         self.call, self.variants, self.example = call, variants, example
         self.layout = Layout(variants)
-        self.lent: list[tuple[str, Array, bytes]] = []  # each array handed over, and what it held
+        self.lent: list[tuple[str, Array, Any]] = []  # each array handed over, and what it held
         self.results: Results = {}
 
     def _give(self, name: str, array: Any) -> Any:
@@ -40,7 +50,7 @@ class Candidate:
         else:
             array = array.astype(np.int64) if name in example.integers else array
             array = viewed(self.layout.give(array, name in example.parameters), example.view)
-        self.lent += [] if name in example.updated else [(name, array, array.tobytes())]
+        self.lent += [] if name in example.updated else [(name, array, _contents(array))]
         return array
 
     def _take(self, value: Any, key: Key, axes: int) -> Array:
@@ -48,7 +58,7 @@ class Candidate:
         return self.layout.take(array, axes, key.name in self.example.parameters)
 
     def _edit(self, stage: Stage) -> Breakage | None:
-        name = next((name for name, array, held in self.lent if array.tobytes() != held), "")
+        name = next((name for name, array, held in self.lent if _contents(array) != held), "")
         return Breakage("mutation", f"your {stage} edits {name}", stage) if name else None
 
     def forward(self, function: Any = None) -> Any:
@@ -116,6 +126,7 @@ class Candidate:
                 breakage = breakage or error
             try:
                 repeated = {} if breakage else self.backward(cache)
+                repeated = {k: g for k, g in repeated.items() if not _same(g, results.get(k))}
             except Breakage:
                 notes.append("a second backward on one cache raises, so it was not compared.")
             if example.drop_rate is not None:
@@ -123,6 +134,7 @@ class Candidate:
                 breakage = breakage or masks.flaw_of(kept, example.drop_rate)
         needs = promotion(() if example.integers else results.values(), self.call.dtype)
         needs += (FIXED_MASK,) * (fixed and not breakage)
+        cache, self.lent = None, []  # torch's side is about to need the memory
         yield Step(None, results, repeated=repeated, kept=kept, needs=needs, notes=(*notes,))
         if breakage:
             raise breakage

@@ -36,6 +36,7 @@ INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": lambda y: (y / (1 - y)).log(),
     "tanh": torch.atanh,
 }
+FROM_RESULT = (*INVERSES, "softmax")
 SOME_ROWS: dict[str, Callable[[int], slice]] = {
     "only the last counts, as with = for +=": lambda n: slice(n - 1, n),
     "only the first counts": lambda n: slice(1),
@@ -68,7 +69,7 @@ def plant_at(edge: Edge, change: Change) -> Any:
     """Returns the hook's handle."""
     node, index = edge
     # A hook that held its own node would keep the whole graph alive for good.
-    result = getattr(node, "_saved_result", None) if step_of(node) in INVERSES else None
+    result = getattr(node, "_saved_result", None) if step_of(node) in FROM_RESULT else None
     link = step_of(node), None if result is None else result.detach()
 
     def hook(outs: tuple[Tensor, ...], into: tuple[Tensor, ...]) -> Any:
@@ -103,6 +104,11 @@ def _transposed(node: Link, out: Tensor, into: Tensor) -> Tensor:
 def _given_input(node: Link, out: Tensor, into: Tensor) -> Tensor:
     name, result = node
     return into * FROM_OUTPUT[name](INVERSES[name](result))
+
+
+def _without_the_sum(own_term: bool, node: Link, out: Tensor, into: Tensor) -> Tensor:
+    weights: Tensor = node[1]
+    return into * weights * (1 - weights * own_term)
 
 
 def _diagonal(plant: Planter, axis: int, example: Example) -> Expected:
@@ -177,6 +183,11 @@ def slips(edges: list[Edge]) -> Iterator[tuple[CauseKind, str, Change]]:
     if step in INVERSES:
         text = f"a derivative of {step} written for the output is given the input"
         yield "wrong-argument", text, _given_input
+    if step == "softmax":
+        text = "only the diagonal of a softmax's Jacobian, p (1 - p), is used"
+        yield "missing-term", text, partial(_without_the_sum, True)
+        text = "the sum over the row is missing from a softmax's backward"
+        yield "missing-term", text, partial(_without_the_sum, False)
     if len(edges) == 1:
         yield "transpose", f"a transpose is missing, next to a {step}", _transposed
 

@@ -42,6 +42,7 @@ from .witness import witness
 
 CONVENTIONS = tuple(convention for row in OPS.values() for convention in row.conventions)
 AFFORDABLE = 0.01  # the counted seconds of a model's forward, beyond which it gets fewer examples
+MOST_SHOWN_WEIGHTS = 4
 PLAIN_KINDS = ("ordinary", *fill.KINKS)
 
 
@@ -209,7 +210,8 @@ class OpCheck(LiveCheck):
         if found.failing:
             report.witness = witness(self, found if found.example.ordinary else attempt)
         spelt = self.spelt(example)
-        report.example = {name: show(value) for name, value in spelt.items()}
+        hidden = self.posed.weights if len(self.posed.weights) > MOST_SHOWN_WEIGHTS else ()
+        report.example = {name: show(value) for name, value in spelt.items() if name not in hidden}
         return spelt if example.size <= MOST_SPELT_OUT and example.drop_rate is None else None
 
     def _truncates_integers(self) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -24,6 +24,7 @@ from .row import Options, Row, Sizes
 from .rows import OPS
 
 MAX_ELEMENTS = 20_000_000
+MAX_PARAMETERS = 500_000_000
 MOST_WHEN_SHORT = 50_000  # elements; a row's short sizes were chosen for its own number of axes
 
 
@@ -129,6 +130,11 @@ def _known(name: str, call: Call) -> Posed:
     return Posed(name, replace(row, inputs=row.inputs[:count]))
 
 
+def require_small_enough(module: nn.Module) -> None:
+    count = sum(p.numel() for p in module.parameters())
+    require(count <= MAX_PARAMETERS, f"like= has {count:,} parameters; limit {MAX_PARAMETERS:,}")
+
+
 def _module_twin(module: nn.Module, count: int) -> Any:
     names = [name for name, _ in module.named_parameters()]
     takes = len(parameters_of(module.forward))  # a subclass may take its two states apart
@@ -177,6 +183,7 @@ def _custom(call: Call) -> Posed:
         inputs = [replace(item, name=name) for item, name in zip(inputs, own)] + inputs[len(own) :]
     if not isinstance(like, nn.Module):
         return Posed("", Row(_tolerating_edits(like), tuple(inputs)), outputs)
+    require_small_enough(like)
     weights = {name: borrowed(p) for name, p in like.named_parameters()}
     # Each call brings its own parameters, so the copy needs none.
     hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta")) for p in like.parameters()}
@@ -188,7 +195,9 @@ def _custom(call: Call) -> Posed:
     return Posed("", row, outputs, weights, module=module)
 
 
-def given_sizes(inputs: tuple[Input, ...], given: Any) -> dict[str, tuple[int, ...]]:
+def given_sizes(
+    inputs: tuple[Input, ...], given: Any, weights: Collection[str] = ()
+) -> dict[str, tuple[int, ...]]:
     axes, sizes = free_axes(inputs), {}
     for name, values in given.items():
         require_known(name, axes, "axis")
@@ -198,7 +207,7 @@ def given_sizes(inputs: tuple[Input, ...], given: Any) -> dict[str, tuple[int, .
         sizes[name] = tuple(map(int, values))
         require(sizes[name] and min(sizes[name]) > 0, f"sizes: {name} must be 1 or more")
     largest = {name: max(sizes.get(name, [2])) for name in axes}
-    for item in inputs:
+    for item in (item for item in inputs if item.name not in weights):
         count = math.prod(item.shape(largest))
         require(count <= MAX_ELEMENTS, f"{item.name}: {count:,} elements; limit {MAX_ELEMENTS:,}")
     return sizes
@@ -226,7 +235,7 @@ def pose(call: Call) -> Posed:
     taken = {*keywords, *spellings}
     varied = tuple(k for k in row.keywords if k in taken and k not in pinned)
     passed = varied + tuple(k for k in pinned if k in taken or takes_any_keyword(forward))
-    sizes = given_sizes(row.inputs, call.details.get("sizes", {}))
+    sizes = given_sizes(row.inputs, call.details.get("sizes", {}), posed.weights)
     names = [item.name for item in row.inputs]
     own = {p.name: new for p, new in zip(parameters_of(forward), names) if p.name not in names}
     chosen: Any = {"pinned": pinned, "varied": varied, "passed": passed, "sizes": sizes}

@@ -22,8 +22,8 @@ def read_expected(bound: Bound, tensors: Tensors) -> Expectations:
     for key, value, error in zip(tensors, arrays, arrays[len(tensors) :]):
         if bound.precision.name != "float64" and not np.abs(value).max(initial=0) < largest:
             value = np.where(np.abs(value) < largest, value, np.nan)
-        error = np.asarray(np.maximum(error, bound.tiny))
-        np.fmin(error, np.inf, out=error)
+        error = np.require(error, requirements=["C", "W"])  # a copy only if it is an expanded view
+        np.fmin(np.maximum(error, bound.tiny, out=error), np.inf, out=error)
         # Deep in a large model it is infinite throughout, and need take no memory.
         lost = error.size > 100_000 and error.min() == np.inf
         expected[key] = Expected(value, np.broadcast_to(np.inf, error.shape) if lost else error)

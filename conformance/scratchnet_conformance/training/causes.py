@@ -129,14 +129,14 @@ def explanations(
     pools = any("MaxPool" in type(module).__name__ for module in model.modules())
     if (key := evidence.key) is None:
         return
-    deep = evidence.failure.deep
-    # A bug of the whole loop reaches the last layer too.
-    last = [key for key in evidence.failure.failing[0].outcomes if key.stage == "backward"][-1:]
-    if deep and key.stage != "update" and not {LOSS, *last} & {*evidence.failure.failing[0].wrong}:
-        yield from (STALE_WEIGHTS, partial(factors.factor, quantities=quantities))
-        yield from [NEVER_ZEROED.at(ending) for ending in ("bias", "weight")] * (
-            evidence.failure.progress[0] > 1
-        )
+    deep, first = evidence.failure.deep, evidence.failure.failing[0]
+    text = "tied maxima do not share the gradient: with the inputs shaken a little, all is right"
+    ties = Symptom("ties", text, lambda attempt: pools and cured(_shaken, attempt))
+    # A bug of the whole loop reaches every tensor of the last layer too.
+    last = [key for key in first.outcomes if key.stage == "backward"][-2:]
+    if deep and key.stage == "backward" and not {*last} <= {*first.wrong}:
+        yield from (partial(factors.factor, quantities=quantities), ties, STALE_WEIGHTS)
+        yield from [NEVER_ZEROED.at(end) for end in ("bias", "weight")] * (first.step.number != 1)
         return
     if key.stage == "forward" and key != LOSS:
         return
@@ -162,10 +162,7 @@ def explanations(
         text = "inputs meet the wrong labels: with one label per batch all is right"
         yield Symptom("labels", text, lambda a: cured(_one_label, a) and cured(_one_input, a))
     elif key.stage == "backward" or not has_gradients(evidence.failure):
-        text = (
-            "tied maxima do not share the gradient: with the inputs shaken a little, all is right"
-        )
-        yield Symptom("ties", text, lambda a: pools and cured(_shaken, a))
+        yield ties
     clipped = key.stage == "backward" and "clip" in evidence.check.call.details
     if clipped or (key.stage == "update" and has_gradients(evidence.failure)):
         yield _other_rate

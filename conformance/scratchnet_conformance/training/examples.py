@@ -23,6 +23,7 @@ from ..core.call import Call
 from ..core.example import Choices, Example
 from ..core.keywords import declared
 from ..engine.check import Space
+from ..ops.posing import require_small_enough
 from .side import applied
 
 SHORT_RUN = 10
@@ -154,6 +155,7 @@ class FromModule:
         require(
             isinstance(module, nn.Module), f"like= takes a milestone or a module, not {module!r}"
         )
+        require_small_enough(module)
         missing = [name for name in ("loss", "optimizer", "batches") if name not in details]
         require(not missing, f"with a module, check_training also needs {', '.join(missing)}")
         require(callable(details["optimizer"]), "optimizer= takes a function of the parameters")

@@ -4,17 +4,23 @@ import shutil
 
 import pytest
 
-from tests.conftest import command, python
+from tests.conftest import ROOT, command, python
 
 MARKUP = "<img src=x onerror=alert(1)></pre><b>"
 TESTS = f"""
-import pytest
+import pytest, torch
 from scratchnet import ops
-from scratchnet_conformance import check_op
+from scratchnet_conformance import check_op, check_training
+from tests.deep_models import recipe, torchs_loop
 
 @pytest.mark.parametrize("name", [{MARKUP!r}])
 def test_faulty(name):
     check_op(ops.relu, lambda g, cache: g, like="relu")
+
+def test_layers():
+    given = recipe("mlp", steps=1)
+    given["like"].add_module({MARKUP!r}, torch.nn.Linear(10, 10))
+    check_training(torchs_loop(given, ("9", "backward", 0.1)), **given)
 """
 
 
@@ -22,7 +28,9 @@ def test_faulty(name):
 def pages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     (folder / "test_mine.py").write_text(TESTS)
-    python("-m", "pytest", "--scratchnet-report=fault.html", cwd=folder)
+    python(
+        "-m", "pytest", "--scratchnet-report=fault.html", cwd=folder, env={"PYTHONPATH": str(ROOT)}
+    )
     command("verify", "xor", "--profile", "quick", "--report", folder / "verify.html")
     command("compare", "ball", "--report", folder / "compare.html")
     return folder
@@ -54,4 +62,6 @@ def test_pages(browser, pages):
                 assert (
                     MARKUP in page.inner_text(".failure h3") and not page.locator("img, b").count()
                 )
+                bars = [page.locator(f".layers .{kind}").count() for kind in ("wrong", "within")]
+                assert bars == [6, 8]
                 assert page.locator(".map .wrong").first.is_visible()

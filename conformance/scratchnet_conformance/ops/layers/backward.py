@@ -134,7 +134,7 @@ class Backward:
         return []
 
     def _factor(self) -> Cause | None:
-        if not self.scaled or len(self.model.cases) < ENOUGH:
+        if self.local or not self.scaled or len(self.model.cases) < ENOUGH:
             return None
         shares = [
             self._share(case, graph.pull_with(self.own, self.scaled[0], chain.cut), self.own)
@@ -207,7 +207,7 @@ class Backward:
                 continue
 
     def _likeliest(self) -> list[str]:
-        """Without a fit, the steps that do arithmetic before the gradient reaches the layer."""
+        """Without a fit, the steps that the gradient takes before it reaches the layer."""
         if self.local:
             return [layer_of(self.first)]
         edges, uses = self.graph.edges(), {self.graph.leaves[name] for name in self.own}
@@ -215,11 +215,18 @@ class Backward:
             handing = step_of(node) in PASSING
             if handing and not uses.isdisjoint(children(node)) and len([*children(node)]) == 1:
                 uses.add(node)
-        steps = {place: step_of(edges[place][0]) for place in self.suspects}
-        before = [p for p in self.suspects if uses.isdisjoint(children(edges[p][0]))]
-        intricate = [p for p in before if steps[p] not in (*PASSING, *PLAIN)]
-        working = [p for p in before if steps[p] not in PASSING]
-        return self._layers(intricate or working or self.suspects)
+        right = self.graph.reaching(self.later)
+        before = [
+            place
+            for place in self.suspects
+            if uses.isdisjoint(children(node := edges[place][0]))
+            and (step_of(node) != "add" or node in right)  # a fork, where a path may go astray
+        ]
+        # With a single tensor and none before it, nothing shows that what came in was wrong.
+        alone = [layer_of(self.first)] * (
+            not self.own[1:] and not any(map(self._is_off, self.earlier))
+        )
+        return [*dict.fromkeys([*self._layers(before or self.suspects), *alone])]
 
     def place(self) -> Place:
         text = f"Going backwards, the first wrong gradient is that of {self.first}"

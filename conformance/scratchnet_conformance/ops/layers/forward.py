@@ -38,8 +38,10 @@ class Forward:
         return self.model.graphs[0]
 
     def _owners(self, nodes: Sequence[Any]) -> list[str]:
-        working = [node for node in nodes if step_of(node) not in PASSING and node.next_functions]
-        return [*dict.fromkeys(self.graph.owners[node] for node in working[::-1])]
+        """Those that do arithmetic first."""
+        steps = [node for node in nodes[::-1] if node.next_functions]
+        steps.sort(key=lambda node: step_of(node) in PASSING)
+        return [*dict.fromkeys(self.graph.owners[node] for node in steps)]
 
     def _between(
         self, marks: Mapping[str, Any], right: Mapping[str, bool]
@@ -111,9 +113,12 @@ class Forward:
         kept = bisect_left(range(len(order)), True, 1, key=lambda n: self._fails_without(order[n:]))
         branch = self.branches[order[kept - 1]] or [order[kept - 1]]
         text = f"With each residual branch zeroed it is right, until {branch[-1]} is put back."
-        return Place(
-            [common_layer(branch)] if common_layer(branch) else branch[::-1], "forward", text
-        )
+        # A fault just before it, such as a norm's eps, may show only through this branch.
+        layers = [*self.layers]
+        before = layers[: layers.index(branch[0])][::-1]
+        trunk = takewhile(lambda layer: layer not in self.branches, before) if kept > 1 else ()
+        own = [common_layer(branch)] if common_layer(branch) else branch[::-1]
+        return Place([*own, *trunk], "forward", text)
 
     def _slips(self, call: KnownCall) -> Iterator[Variant]:
         row = OPS[call.name]

@@ -50,6 +50,10 @@ def place_in(model: Model, outputs: Rights, statistics: Rights) -> Place | None:
         place = _search(model, outputs, statistics)
     if place is None or len(place.layers) < 2:
         return place
-    # A list of blocks is no layer: it has no code of its own.
-    common = common_layer(place.layers)
-    return replace(place, layers=[common]) if common and common in model.graphs[0].ends else place
+    common, leaves = common_layer(place.layers), model.graphs[0].leaves
+    inside = sum(name.startswith(f"{common}.") for name in leaves)
+    # The list of all blocks would say next to nothing.
+    if not common or common not in model.graphs[0].ends or inside > 0.6 * len(leaves):
+        return place
+    likeliest = f" Within {common}, look first at {place.layers[0]}." * (place.layers[0] != common)
+    return replace(place, layers=[common], text=place.text + likeliest)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
@@ -26,6 +27,17 @@ def _linear_bugs(plant: Planter) -> Iterator[Variant]:
         yield plant.altered("stale-weights", text, partial(after_update, rate))
 
 
+def _embedding_bugs(plant: Planter) -> Iterator[Variant]:
+    def only_the_last(example: Example) -> Any:
+        indices, (g,) = example.inputs["indices"], example.upstream
+        kept = np.zeros(indices.size, bool)
+        kept[indices.size - 1 - np.unique(indices.ravel()[::-1], return_index=True)[1]] = True
+        return {"batches": [[g * kept.reshape(*indices.shape, 1)]]}
+
+    text = "a repeated index counts once, as with `grad[indices] += g`; np.add.at counts each"
+    yield from [plant.altered("repeated-indices", text, only_the_last)] * plant.backward
+
+
 def _settle_embedding(sizes: Sizes, options: Options) -> None:
     if options.get("padding_idx") is not None and "v" in sizes:
         sizes["v"] = max(sizes["v"], options["padding_idx"] + 1)
@@ -44,6 +56,7 @@ ROWS = {
         F.embedding,
         (given("indices", "n", "index", "v"), parameter("weight", "vf")),
         {"padding_idx": (None, 0, 1)},
+        bugs=_embedding_bugs,
         settle=_settle_embedding,
     ),
 }

@@ -16,8 +16,9 @@ from scratchnet.ops import Array
 
 from ...core.expected import Expectations, Expected, Key, Probed, Results, agrees
 from ...core.precision import FLOAT64, Precision
+from ..reading import read_results
 from .probe import Course, Decision, Probe, magnification
-from .spread import Run, Spread, spread_of, spreads_allowed, without_noise
+from .spread import Run, Spread, spread_of, spreads_allowed
 
 # Shares of an operand's reach. The first at which a decision turns says how doubtful it is.
 NEARNESS = (0.0, 1 / 256, 1 / 64, 1 / 16, 1 / 4, 1.0)
@@ -84,7 +85,8 @@ class _Doubting:
 
     def _after(self, doubts: Doubts) -> tuple[Results, Course]:
         course = _turning(doubts, self.spread.course)
-        return without_noise(self.precision, self.run, course), course
+        found = read_results(self.run(Probe(self.precision, course)))
+        return {key: found[key] for key in self.spread.expected}, course
 
     def room(self, doubts: Doubts) -> dict[Key, float]:
         """For each tensor that turning any of these could move, more than how far."""

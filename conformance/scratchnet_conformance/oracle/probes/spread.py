@@ -10,7 +10,6 @@ from torch import Tensor
 from ...core.arrays import from_torch
 from ...core.expected import Expectations, Expected, Key, Results
 from ...core.precision import FALSE_ALARM_RATE, FLOAT64, Precision
-from ..reading import read_results
 from . import arithmetic, branches  # noqa: F401  they register their handlers
 from .probe import Course, Probe, magnification
 
@@ -34,10 +33,6 @@ class Spread:
     expected: Expectations  # with every decision as the course has it
     course: Course
     probes: int
-
-
-def without_noise(precision: Precision, run: Run, course: Course) -> Results:
-    return read_results(run(Probe(precision, course)))
 
 
 def _blurred(value: np.ndarray, squares: np.ndarray, factor: float) -> bool:

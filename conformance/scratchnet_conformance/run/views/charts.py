@@ -1,4 +1,4 @@
-"""Geometry for the page's SVG: lines on a log scale, and a map of where a tensor is wrong."""
+"""Geometry for the page's SVG: lines, bars by layer, and a map of where a tensor is wrong."""
 
 import math
 from typing import Any
@@ -26,6 +26,35 @@ def line_chart(curves: dict[str, list[Any]], names: list[str]) -> dict[str, Any]
         for name, points in series.items()
     }
     return {"lines": lines, "low": f"{10**low:.2g}", "high": f"{10**high:.2g}", "steps": steps}
+
+
+def layer_chart(tensors: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """For each layer and pass, the largest error over its bound, on a log scale about 1."""
+    shares: dict[tuple[str, str], float] = {}
+    for tensor in tensors:
+        if tensor["layer"] and tensor["stage"] != "update" and tensor["status"] != "not checked":
+            key, used = (tensor["stage"], tensor["layer"]), tensor["used"]
+            shares[key] = max(shares.get(key, 0.0), math.inf if used is None else used)
+    if len(shares) < 2:
+        return None
+    heights = {key: math.log10(min(max(share, 1e-4), 1e16)) for key, share in shares.items()}
+    low, high, step = -4.5, max(*heights.values(), 1.0), WIDTH / len(heights)
+
+    def y(height: float) -> float:
+        return round((high - height) / (high - low) * HEIGHT, 1)
+
+    bars = [
+        {
+            "x": round(place * step, 2),
+            "y": y(heights[stage, layer]),
+            "wrong": share > 1,
+            "title": f"{layer}, {stage}: {share:.2g} times the bound",
+        }
+        for place, ((stage, layer), share) in enumerate(shares.items())
+    ]
+    names = [layer for _, layer in shares]
+    ends = {"first": names[0], "last": names[-1], "high": f"{10**high:.0e}"}
+    return {"bars": bars, "width": round(0.85 * step, 2), "bound": y(0), **ends}
 
 
 def error_map(picture: list[list[float | None]]) -> dict[str, Any]:
