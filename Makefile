@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: verify test test-cuda lint test-light
+.PHONY: verify test test-all test-cuda lint test-light
 
 verify: $(READY)
 	$(BIN)/scratchnet verify $(ARGS)
@@ -10,6 +10,9 @@ verify: $(READY)
 # One thread for each worker, or their pools spin against each other.
 test: $(READY)
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="--thorough $(ARGS)"
 
 # Fails where there is no GPU, rather than skipping everything.
 test-cuda: $(READY)

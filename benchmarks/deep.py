@@ -1,6 +1,6 @@
 """Whole models, right and with a fault planted in one layer.
 
-python -m benchmarks.deep [gpt] [models]
+python -m benchmarks.deep [gpt] [models] [written]
 """
 
 import sys
@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from examples import gpt
 from scratchnet_conformance import Mismatch, check_training
 from tests.deep_models import MODELS, faulty_gpt, recipe, torchs_loop
+from tests.whole_models import FAMILIES, family, holds
 
 from .deep_peers import verdicts_of_peers
 
@@ -56,6 +57,21 @@ def of_model(job):
     return (name, "faulty" if fault else "correct"), counts, report.seconds
 
 
+def of_written(job):
+    name, dtype, bug = job
+    fault = family(name).FAULTS.get(bug)
+    report = report_of(**family(name).build(bug), dtype=dtype)
+    named = (
+        [report.stage == fault["pass"] and holds(k, fault) for k in report.layers] if bug else []
+    )
+    if report.passed == bool(bug) or (named and not any(named)):
+        print(name, bug, report, flush=True)
+    counts = {"runs": 1, "faults": report.verdict == "fault", "passes": report.passed}
+    counts |= {"layer right": any(named[:1]), "among the others": any(named) and not named[0]}
+    counts |= {"false": bool(named) and not any(named), "causes": bool(report.cause)}
+    return ("written", "faulty" if bug else "correct"), counts, report.seconds
+
+
 def main():
     blocks = [(None, 0), *((stage, block) for stage in STAGES for block in range(12))]
     work = {
@@ -67,6 +83,15 @@ def main():
                 for name, (*_, layers) in MODELS.items()
                 for dtype, size in SIZES.items()
                 for fault in (None, *((k, stage, 10 * size) for k in layers for stage in STAGES))
+            ],
+        ),
+        "written": (
+            of_written,
+            [
+                (k, dtype, bug)
+                for k in FAMILIES
+                for dtype in SIZES
+                for bug in (None, *family(k).FAULTS)
             ],
         ),
     }

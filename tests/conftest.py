@@ -21,6 +21,25 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked so")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items if not config.getoption("thorough") else ():
+        if item.get_closest_marker("thorough"):
+            item.add_marker(pytest.mark.skip(reason="needs --thorough, as in `make test-all`"))
+
+
+def each(items, every, always=()):
+    """As parameters, of which all but one in `every` are thorough."""
+    marks = ((), pytest.mark.thorough)
+    return [
+        pytest.param(item, marks=marks[bool(place % every) and item not in always])
+        for place, item in enumerate(items)
+    ]
+
+
 @pytest.fixture(autouse=True)
 def out_of_the_summary(monkeypatch):
     """The closing table is for the shipped suite, not for the faults that are planted here."""

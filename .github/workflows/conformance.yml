@@ -21,6 +21,18 @@ jobs:
           python-version: "3.11"
       - run: bash .ci/run
 
+  thorough:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make .venv/installed && .venv/bin/scratchnet download data
+      - run: SCRATCHNET_MNIST=$PWD/data make test-all
+
   nightly:
     if: github.event_name == 'schedule'
     runs-on: ubuntu-latest

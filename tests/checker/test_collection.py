@@ -5,11 +5,20 @@ import subprocess
 import pytest
 
 from tests.collection.registry import CAUSES, cause_is_true, check, load, pinned
+from tests.conftest import each
 
 ENTRIES, PINNED = load(), pinned()
+# Each kind of cause in each family, so that no way of finding one can be lost in a quick run.
+ONE_OF_EACH = {
+    (entry.name.partition(".")[0], min(PINNED[entry.name])): entry
+    for entry in ENTRIES
+    if entry.name in PINNED
+}
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
+@pytest.mark.parametrize(
+    "entry", each(ENTRIES, 8, [*ONE_OF_EACH.values()]), ids=lambda entry: entry.name
+)
 def test_verdict_and_cause(entry):
     report = check(entry)
     assert report.verdict == entry.verdict, report

@@ -12,6 +12,7 @@ from scratchnet import Recipe, diagnose, separability, sweep, train
 from scratchnet.health import solved
 from scratchnet.losses import LOSSES
 from scratchnet_conformance import check_op
+from tests.conftest import each
 
 # The recipes were chosen on seeds 100 to 112.
 UNSEEN_SEEDS = (0, 1, 2)
@@ -86,7 +87,7 @@ def test_ball(name, losses, accuracies):
     assert diagnose(run) is None
 
 
-@pytest.mark.parametrize("seed", UNSEEN_SEEDS)
+@pytest.mark.parametrize("seed", each(UNSEEN_SEEDS, 3))
 @pytest.mark.parametrize(
     ("name", "parameters", "least"), [("mnist-small", 13_002, 0.95), ("mnist", 101_770, 0.981)]
 )
@@ -96,6 +97,7 @@ def test_full_mnist(mnist, name, parameters, least, seed):
     assert run.snapshots[-1].test_accuracy >= least
 
 
+@pytest.mark.thorough
 def test_a_wider_mnist_network_does_not_overfit(mnist):
     assert sweep("mnist", widths=(256,), data=mnist)[0].test_accuracy >= 0.981
 

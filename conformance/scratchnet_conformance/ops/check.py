@@ -49,6 +49,7 @@ PLAIN_KINDS = ("ordinary", *fill.KINKS)
 @dataclass(frozen=True)
 class OpCheck(LiveCheck):
     posed: Posed
+    loose: bool = False  # the worst case may be, so probes stand by
 
     @classmethod
     def of(cls, call: Call, device: Any) -> "OpCheck":
@@ -62,7 +63,9 @@ class OpCheck(LiveCheck):
             logits = check.op.takes_logits(check._at(examples.roomy(posed)))
             posed = replace(posed, row=replace(posed.row, logits=logits))
         check = check if posed is check.posed else cls._posed(call, device, posed)
-        return check if posed.name or check.given else check._for_depth()
+        if posed.name:  # for one op the worst case is near enough
+            return check
+        return replace(check, loose=True) if check.given else check._for_depth()
 
     def _for_depth(self) -> "OpCheck":
         """Where the worst case is loose, some examples are probed, and dear ones are fewer."""
@@ -78,7 +81,7 @@ class OpCheck(LiveCheck):
             self.corners if share > 0.2 else [c for c in self.corners if kind_of(c) in PLAIN_KINDS]
         )
         corners = [*[roomy | {"closely": True}] * (DECISIVE_EXAMPLES + 1), *kinds]
-        return replace(self, corners=corners, count=math.ceil(self.count * share))
+        return replace(self, corners=corners, count=math.ceil(self.count * share), loose=True)
 
     @classmethod
     def _posed(cls, call: Call, device: Any, posed: Posed) -> "OpCheck":
@@ -117,7 +120,7 @@ class OpCheck(LiveCheck):
         answer = self.row.predict or self.op.expected
         at_kinks = partial(self.op.at_kinks, example)
         plain = Reference(lambda step: answer(example), lambda step: at_kinks(step.results))
-        if self.posed.name or self.row.predict:  # for one op the worst case is near enough
+        if not self.loose or self.row.predict or kind_of(example.choices) in fill.EXTREME:
             return plain
         return plain._replace(
             probes=lambda step, torchs: self.op.probed(example, step.results, torchs),

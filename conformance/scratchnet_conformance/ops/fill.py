@@ -71,6 +71,11 @@ NEAR_EQUAL, VIEWS, RAW = "near-equal operands", "non-contiguous views", "Hypothe
 SPARSE_UPSTREAM = "rows of zeros in the upstream gradient"
 MASKS = ("scattered", "padding", "padding in front", "a window", "empty rows")
 KINDS = (*FILLS, *UPSTREAM_SCALES, SPARSE_UPSTREAM, NEAR_EQUAL, VIEWS, RAW)
+# With these, sound formulas round too differently for probes of one to speak for another.
+EXTREME = (
+    *("saturation", "large values", "huge values", "a positive offset", "a negative offset"),
+    *("rows of very different size", "near-constant rows", NEAR_EQUAL, RAW),
+)
 _RAW = st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=12).map(tuple)
 # Ordinary inputs come up more often, as they are the ones that tell most.
 SPACE: Space = {

@@ -64,6 +64,8 @@ class TorchOp:
         inputs = {name: to_torch(x, self.device, dtype) for name, x in example.inputs.items()}
         options = {name: to_torch(x, self.device, dtype) for name, x in example.options.items()}
         for name in example.learns:
+            if isinstance(tracking, probes.Probe) and name not in example.parameters:
+                tracking.rounded(inputs[name])  # stable code is exact for inputs moved so little
             inputs[name].requires_grad_()
         with tracking or nullcontext():
             outputs = list(flattened(self.twin(*inputs.values(), **options)))[: self.outputs]

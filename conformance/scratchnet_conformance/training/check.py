@@ -14,7 +14,7 @@ from scratchnet.errors import InputError, require_known
 from ..core.call import Call
 from ..core.candidate import Breakage, Step
 from ..core.example import Choices, Example
-from ..core.expected import Expectations
+from ..core.expected import Expectations, distance
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS, ONE_HOT
 from ..core.report import Place, Report
 from ..core.variant import EPS, Variant, value_of
@@ -37,6 +37,7 @@ from .side import Setting
 from .variants import CONVENTIONS
 
 RECORDED_STEPS = 3
+SLIGHT = 1e-3  # another layout or scale changes far more
 
 
 @dataclass(frozen=True)
@@ -132,12 +133,18 @@ class TrainingCheck(LiveCheck):
             return () if failure.steps or failure.curves else layouts
         if key.stage == "forward" and key != LOSS:
             return () if np.isfinite(failure.distance) else layouts
+        first, guards = failure.failing[0], variants.GUARDS * bool(variants.guardable(twin.loss))
+        if (
+            key == LOSS
+            and causes.has_gradients(failure)
+            and all(distance(*first.pair(k)) < SLIGHT for k in first.wrong)
+        ):
+            return *guards, variants.LOSS_AFTER_UPDATE
         if key == LOSS and failure.deep:  # code that gets through so many layers has their layout
             scales = variants.SCALES * (failure.distance > 0.3)
-            return *scales, variants.LOSS_AFTER_UPDATE
+            return *scales, *guards, variants.LOSS_AFTER_UPDATE
         if key == LOSS:
             at_once = [*layouts, *variants.SCALES, variants.LOSS_AFTER_UPDATE]
-            guards = variants.GUARDS * bool(variants.guardable(twin.loss))
             return *guards, *at_once * (failure.progress[0] == 1)
         found = [*variants.GUARD_GRADIENTS] * any(v.group == "guard" for v in self.variants)
         if key.stage == "update":

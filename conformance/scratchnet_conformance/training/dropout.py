@@ -81,6 +81,6 @@ class Masks:
         kept, usual = self.kept, gradients()
         self.kept = kept | {use: kept[use] ^ unseen for use, unseen in self.unseen.items()}
         other, self.kept = gradients(), kept
-        if not all(np.allclose(usual[key], other[key], 1e-12, 0, True) for key in usual):
+        if not all(np.array_equal(usual[key], other[key], equal_nan=True) for key in usual):
             names = ", ".join(dict.fromkeys(name for name, _ in self.unseen))
             raise Undecidable(f"zeros hide the mask of {names}: yield the mask itself, as booleans")

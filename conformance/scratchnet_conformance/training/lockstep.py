@@ -19,7 +19,6 @@ from ..core.variant import value_of
 from ..engine.attempt import Reference
 from ..engine.survey import DECISIVE_EXAMPLES
 from ..oracle.bound import Bound
-from ..oracle.bound.tracker import ULPS
 from ..oracle.device import torch_side
 from ..oracle.reading import read_expected, read_results, torchs_own_miss
 from .candidate import LOSS
@@ -84,7 +83,7 @@ class Lockstep:
         side, before = self.side, read_results(found)
         keys = [key for key in found if key.stage == "backward"]
         guard = None
-        if all(key in step.results for key in keys):
+        if all(key in step.results for key in keys) and not self.planted:
             guard = guard_of([step.results[k] for k in keys], [before[k] for k in keys], side.limit)
         side.clip(guard)
         after = side.found(found[LOSS], step)
@@ -106,14 +105,9 @@ class Lockstep:
         buffers = self.side.buffers
         values = {k: e.value for k, e in torchs.items() if k.stage != "update" or k.name in buffers}
         late = {LOSS: values.pop(LOSS)} if LOSS_AFTER_UPDATE in self.variants else {}
-        probed, work = self.probing.probed(step, batch, values, guard, step.results)
+        probed, work = self.probing.probed(step, batch, values, guard)
         if late:
-            updated = replace(step, before=step.after)
-            probed |= self.probing.probed(updated, batch, late, None, step.results).expected
-        # A statistic is rounded where it lies, however small its move.
-        for key in (key for key in probed if key.stage == "update"):
-            rounding = ULPS * self.precision.eps * np.abs(step.before[key.name])
-            probed[key] = replace(probed[key], bound=probed[key].bound + rounding)
+            probed |= self.probing.probed(replace(step, before=step.after), batch, late).expected
         return Probed(probed, work)
 
     def expected(self, step: Step, batch: Sequence[Array]) -> Expectations | None:
@@ -128,6 +122,7 @@ class Lockstep:
             if p.is_floating_point() and name not in self.aliases
         }
         before = {name: p.detach().clone() for name, p in real.items()}
+        drift = {} if step.before else {name: bound.error(p).clone() for name, p in real.items()}
         loss = self._backward(step, batch)
         self.masks.require_known(partial(self.probing.plain, step, batch))
         for name, gradient in side.gradients.items() if ending is not None else ():
@@ -141,7 +136,7 @@ class Lockstep:
         early = Probed({}, 0.0)
         if not (self.planted or all(k in step.results for k in found if k.stage == "backward")):
             weights = step.before or {k: p.cpu().numpy() for k, p in before.items()}
-            early = self.probing.tighten(replace(step, before=weights), batch, bound, found)
+            early = self.probing.tighten(side, replace(step, before=weights), batch, found, drift)
         guard = None
         if side.limit is not None:
             found, guard = self._as_yielded(step, found)

@@ -78,7 +78,9 @@ class Side:
         if bend := value_of(WRONG_SLOPE, variants):
             bend.apply(self.model)
         setting.masks.install(self.model)
+        self.several = any(setting.example.packing) or any(b[2:] for b in setting.example.batches)
         apply: Any = partial(applied, self.model, setting.example.packing)
+        apply = apply if self.several else self.model
         self.twin = replace(twin, model=apply, loss=loss_under(twin.loss, variants))
         self.state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         self.trained = {name: self.state[name] for name in setting.example.learns}
@@ -121,7 +123,7 @@ class Side:
         self.model.zero_grad()
         self.watched = {name: [] for name in self.watched}
         *inputs, target = self.tensors(batch)
-        return inputs, target
+        return inputs if self.several else inputs[0], target
 
     def backward(self, batch: Sequence[Array]) -> Tensor:
         inputs, target = self.start(batch)

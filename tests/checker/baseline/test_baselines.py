@@ -56,6 +56,7 @@ def test_the_stored_baseline_of_version_2_replays():
     assert result.status == 0 and result.json["counts"]["passed"] > 70
 
 
+@pytest.mark.thorough
 def test_recording_twice_gives_the_same_small_file(tmp_path):
     (tmp_path / "b").mkdir()
     (tmp_path / "b" / "notes.txt").write_text("mine")

@@ -9,7 +9,7 @@ from scratchnet.losses import LOSSES
 from scratchnet_conformance import check_op, check_optimizer, elementwise
 from tests.checker.samples import sgd, sigmoid, slope_of_output
 from tests.collection.registry import check, load
-from tests.conftest import failure
+from tests.conftest import each, failure
 
 
 def test_snippets_need_nothing_but_pasting():
@@ -19,7 +19,7 @@ def test_snippets_need_nothing_but_pasting():
 
 
 @pytest.mark.parametrize(
-    "entry", [e for e in load() if e.verdict == "fault"][::6], ids=lambda e: e.name
+    "entry", each([e for e in load() if e.verdict == "fault"][2::6], 6), ids=lambda e: e.name
 )
 def test_snippets_reproduce(entry):
     call, report = entry.build(), check(entry)

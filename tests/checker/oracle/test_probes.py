@@ -136,3 +136,8 @@ def test_an_undecided_report_is_short_and_says_what_to_change():
     report = failure(check_training, torchs_loop(given), **given, dtype="float32")
     assert report.verdict == "undecided" and len(str(report).splitlines()) <= 6
     assert "The largest error there is" in str(report) and "raise the rate" in str(report)
+
+
+def test_running_statistics_are_decided_without_gradients():
+    given = recipe("resnet", steps=2)
+    assert check_training(torchs_loop(given, gradients=False), **given).passed

@@ -111,6 +111,7 @@ def test_compare_is_undecided_once_a_run_is_not_finite(cli):
     assert (result.status, result.json["verdict"]) == (1, "undecided")
 
 
+@pytest.mark.thorough
 def test_both_sides_reach_the_mnist_goal(cli, mnist_folder):
     facts = cli("compare", "mnist", "--data", mnist_folder, "--json").json
     assert facts["passed"], facts["explanation"]

@@ -118,7 +118,9 @@ class Forward:
         before = layers[: layers.index(branch[0])][::-1]
         trunk = takewhile(lambda layer: layer not in self.branches, before) if kept > 1 else ()
         own = [common_layer(branch)] if common_layer(branch) else branch[::-1]
-        return Place([*own, *trunk], "forward", text)
+        # A parameter of the model itself stands for a layer here, and is none.
+        names = (name * (name in self.graph.starts or "." in name) for name in (*own, *trunk))
+        return Place([*dict.fromkeys(names)], "forward", text)
 
     def _slips(self, call: KnownCall) -> Iterator[Variant]:
         row = OPS[call.name]

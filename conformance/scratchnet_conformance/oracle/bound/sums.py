@@ -13,6 +13,8 @@ def terms_of_sum(name: str, result: Tensor, args: Any) -> int:
     largest = max(arg.numel() for arg in args if isinstance(arg, Tensor))
     if name in ("sum", "mean"):
         return largest // max(result.numel(), 1)
+    if name == "embedding_dense_backward":
+        return int(args[1].numel())
     if name == "cumsum":
         return int(result.shape[args[1]]) if result.dim() else 1
     if "pool2d" in name and "adaptive" not in name:

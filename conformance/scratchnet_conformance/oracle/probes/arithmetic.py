@@ -88,7 +88,11 @@ def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
 def softmax(probe: Probe, op: Any, *args: Any) -> Tensor:
     formula = _log_softmax if name_of(op) == "_log_softmax" else _softmax
     result: Tensor = by_formula(formula, probe, op, *args)
-    return result.nan_to_num_(0.0) if name_of(op) == "_safe_softmax" else result
+    result = result.nan_to_num_(0.0) if name_of(op) == "_safe_softmax" else result
+    if probe.noise:  # code may take exp(x - logsumexp), and so round at the size of x
+        size = 2 * args[0].abs().nan_to_num_(0.0, 0.0)
+        probe.moved(result, size if formula is _log_softmax else size.mul_(result))
+    return result
 
 
 @handles("native_batch_norm")

@@ -16,6 +16,8 @@ from .probe import Course, Probe, magnification
 Run = Callable[[Probe], Mapping[Key, Tensor]]
 ROUNDS = (8, 16)  # how many probes in all; the second round only where the first leaves doubt
 BLURRED = 0.1  # a bound that is, on the whole, this share of the values
+POOLED = 1 / 4  # of the spread that is usual for its row and column, which each element gets too
+UNSQUARABLE = 1e-150  # a spread below this is lost when it is squared
 
 
 def spreads_allowed(probes: int, elements: float) -> float:
@@ -41,6 +43,16 @@ def _blurred(value: np.ndarray, squares: np.ndarray, factor: float) -> bool:
     return noise < size < noise * factor / BLURRED
 
 
+def _pool(squares: np.ndarray) -> None:
+    """Errors may cancel at one element in torch's formula, and not in another formula."""
+    if squares.size > 1:
+        table = np.nan_to_num(squares, posinf=0.0).reshape(-1, squares.shape[-1])
+        rows, columns = table.mean(1, keepdims=True), table.mean(0)
+        if rows.any():
+            columns = columns / rows.mean() if len(rows) > 1 else np.ones_like(columns)
+            squares += np.multiply(rows, columns * POOLED**2, out=table).reshape(squares.shape)
+
+
 def spread_of(precision: Precision, run: Run, centre: Results, course: Course) -> Spread:
     """`course` was laid down by a run without noise."""
     squares = {key: np.zeros(value.shape) for key, value in centre.items()}
@@ -58,8 +70,9 @@ def spread_of(precision: Precision, run: Run, centre: Results, course: Course) -
             break
     expected = {}
     for key, bound in squares.items():
+        _pool(bound)
         np.sqrt(bound, out=bound)
         bound *= factor
-        bound += precision.tiny / precision.eps
+        bound += max(precision.tiny / precision.eps, UNSQUARABLE)
         expected[key] = Expected(centre[key], np.fmin(bound, np.inf, out=bound), probed=True)
     return Spread(expected, course, probes)
