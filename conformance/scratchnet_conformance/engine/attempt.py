@@ -101,7 +101,7 @@ def loose_among(expected: Expectations, limit: float) -> list[Key]:
 
 def tightened(worst: Expected, probed: Expected) -> Expected:
     """Either bound holds, so each element takes the smaller."""
-    if not np.isfinite(worst.bound).any():
+    if probed.probed and not np.isfinite(worst.bound).any():
         return probed
     bound = np.fmin(probed.bound, worst.bound + np.abs(worst.value - probed.value))
     return replace(probed, bound=bound) if (probed.bound < worst.bound).any() else worst

@@ -12,6 +12,10 @@ from ..oracle.bound import Bound
 from . import formulas
 from .variants import MOVING_AVERAGE, ONE_COUNT, SHARED_STATE, switches_of
 
+# Just below 1, rounding costs eps / 4: for β₂ in the average, in the correction, and up to three
+# times for its power. The root halves their sum.
+UNDER_ADAMS_ROOT = 5 / 8
+
 
 def family_of(optimizer: Optimizer | type[Optimizer]) -> str:
     """The name of torch's own class, or "" for any other."""
@@ -39,7 +43,8 @@ class Stepper:
             *(group.get(k, 0) for k in ("alpha", "rho", "dampening")),
         ]
         near_one += [group["momentum"]] if MOVING_AVERAGE in self.on else []
-        total = sum(2 / (1 - beta) for beta in near_one if 0 < beta < 1)
+        shares = [2, UNDER_ADAMS_ROOT if self.family in ("Adam", "AdamW") else 2, *[2] * 4]
+        total = sum(share / (1 - beta) for share, beta in zip(shares, near_one) if 0 < beta < 1)
         if "initial_lr" in group and group["lr"]:  # a schedule's own rounding, over its steps
             total += self.steps + 4 * group["initial_lr"] / group["lr"]
         return float(total)

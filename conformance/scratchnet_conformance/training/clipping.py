@@ -54,11 +54,12 @@ def clip(
                 tracking.error(g).add_(gap)
 
 
-def guard_of(yours: list[Array], torchs: list[Array], limit: Any) -> float:
+def guard_of(yours: list[Array], torchs: list[Array], limit: Any) -> float | None:
     """The guard with which torch's gradients, once clipped, are as long as the candidate's."""
     if callable(limit):
         return GUARD
     clipped, norm = (
         np.linalg.norm([np.linalg.norm(g.astype(float)) for g in gs]) for gs in (yours, torchs)
     )
-    return float(np.nan_to_num(norm * (limit / clipped - 1), nan=GUARD).clip(0, GUARD))
+    guard = float(norm * (limit / clipped - 1))
+    return min(max(guard, 0.0), GUARD) if abs(guard) < GUARD + norm / 1000 else None

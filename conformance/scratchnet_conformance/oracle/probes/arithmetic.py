@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..bound import composites, rules, sums
 from ..bound.rules import replacing_reals
-from ..bound.tracker import RULES, is_real, name_of
+from ..bound.tracker import FORMULAS, RULES, is_real, name_of
 from .probe import Probe, by_formula, handles, take_over
 
 
@@ -93,6 +93,14 @@ def softmax(probe: Probe, op: Any, *args: Any) -> Tensor:
         size = 2 * args[0].abs().nan_to_num_(0.0, 0.0)
         probe.moved(result, size if formula is _log_softmax else size.mul_(result))
     return result
+
+
+@handles("binary_cross_entropy", "binary_cross_entropy_backward")
+def of_probabilities(probe: Probe, op: Any, *args: Any) -> Any:
+    """Noise may take one past 1, which torch refuses, fatally on a GPU."""
+    place = name_of(op).endswith("backward")
+    inside = (*args[:place], *(p.clamp(0, 1) for p in args[place : place + 2]), *args[place + 2 :])
+    return by_formula(FORMULAS[name_of(op)], probe, op, *inside)
 
 
 @handles("native_batch_norm")

@@ -158,7 +158,12 @@ def probed(precision: Precision, run: Run, torchs: Results, results: Results) ->
     """
     run(first := Probe(precision, course := Course()))
     work = first.operators / 20 + sum(value.size for value in torchs.values()) / 2000
-    doubting = _Doubting(precision, run, spread_of(precision, run, torchs, course))
+    try:
+        doubting = _Doubting(precision, run, spread_of(precision, run, torchs, course))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # noise took an operand out of its domain, so the worst case stands
+        return Probed({k: Expected(v, np.full(v.shape, np.inf)) for k, v in torchs.items()}, work)
     strict = doubting.spread.expected
     if not results:
         return Probed(_widened(strict, doubting.room(doubting.doubts)), work)
