@@ -19,7 +19,7 @@ from tests.whole_models import FAMILIES, family
 from .deep import report_of
 
 STEPS = 20
-TORCHS_RUNS = {"mlp": 306, "cnn": 234, "resnet": 162, "gpt": 108, "llama": 108, "lstm": 4, "gru": 4}
+TORCHS_RUNS = {"mlp": 315, "cnn": 234, "resnet": 162, "gpt": 108, "llama": 108, "lstm": 4, "gru": 4}
 WRITTEN_RUNS, RECURRENT_RUNS = 27, 9
 DTYPES = ("float32", "float32", "float64")
 
@@ -37,7 +37,9 @@ INPUTS = {"plain": lambda x: x, "ties": _coarse, "constant": _constant}
 
 
 def torchs(name, seed):
-    given = recipe(name, size=1 + (seed % 10 == 9), steps=STEPS, seed=seed)
+    # Only among millions of units does one often round to the other side of its kink.
+    size = 5 if name == "resnet" and seed < 5 else 1 + (seed % 10 == 9)
+    given = recipe(name, size, STEPS, seed)
     return given | {"train": torchs_loop(given)}
 
 
