@@ -12,8 +12,9 @@ from ..core.expected import Expected, agrees
 from ..core.layout import LAYOUTS
 from ..core.report import Report
 from ..core.variant import OF_ANY_CHECK, Variants
-from ..engine.attempt import Reference, loose_among, tightened
+from ..engine.attempt import Reference
 from ..engine.check import Check
+from ..engine.sharpness import loose_among, tightened
 from ..engine.survey import survey
 from ..engine.verdict import conclude, locate, seen_cause
 from ..explain.snippets import show

@@ -48,7 +48,7 @@ class Place:
     """Where in a model a fault lies."""
 
     layers: list[str]  # those that it may be in, the likeliest first
-    stage: Stage
+    stage: Stage | Literal["forward or backward"]
     text: str  # what shows it
     cause: Cause | None = None
 

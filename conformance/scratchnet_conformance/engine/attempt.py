@@ -21,13 +21,12 @@ from ..core.expected import (
     compare,
     distance,
     is_subgradient,
-    largest_of,
     relative_error,
-    scale_of,
 )
 from ..core.precision import Precision
 from ..core.statuses import TensorResult
 from ..core.variant import Variant
+from .sharpness import decides, is_loose, surely_zero, tightened
 
 EVIDENCE_STEPS = 12  # how far a run goes on after its first wrong step
 EVIDENCE_WORK = 150  # and how much probing that may take, beyond the first few steps
@@ -70,54 +69,6 @@ def merge(into: dict[Any, TensorResult], tensors: dict[Any, TensorResult]) -> No
             total.resolution = min(total.resolution, tensor.resolution)
             total.error = max(total.error, tensor.error)
             total.decisive += tensor.decisive
-
-
-def _surely_zero(key: Key, expected: Expectations, limit: float) -> bool:
-    """Some gradients are zero by symmetry. They are judged against the others of their stage."""
-    scale, zero = scale_of(key, expected)
-    if key.stage == "update":
-        gradient = Key("backward", key.name)
-        still = (np.abs(expected[key].value) <= 100 * expected[key].bound).all()
-        if still and gradient in expected and scale_of(gradient, expected)[1]:
-            scale, zero = largest_of("update", expected), True  # it moves by that noise alone
-        if not scale:
-            return False  # a step in which nothing moved checks nothing
-    return bool(zero and expected[key].bound.max(initial=0) <= limit * (scale or 1.0))
-
-
-def is_loose(key: Key, expected: Expectations, resolution: float, limit: float) -> bool:
-    """It is nowhere as sharp as `limit`, or far from that somewhere."""
-    if resolution > limit:
-        return not _surely_zero(key, expected, limit)
-    return bool(expected[key].bound.max() > 500 * limit * scale_of(key, expected)[0])
-
-
-def loose_among(expected: Expectations, limit: float) -> list[Key]:
-    sharpest = {key: compare(e.value, e).resolution for key, e in expected.items()}
-    return [
-        k for k in expected if k.stage != "update" and is_loose(k, expected, sharpest[k], limit)
-    ]
-
-
-def tightened(worst: Expected, probed: Expected) -> Expected:
-    """Either bound holds, so each element takes the smaller."""
-    if probed.probed and not np.isfinite(worst.bound).any():
-        return probed
-    bound = np.fmin(probed.bound, worst.bound + np.abs(worst.value - probed.value))
-    return replace(probed, bound=bound) if (probed.bound < worst.bound).any() else worst
-
-
-def _decides(key: Key, comparison: Comparison, limit: float) -> bool:
-    """The bound is tight somewhere, and useless nowhere that matters. Nor is a gap plain to see."""
-    if comparison.outcomes[key].resolution > limit:
-        return _surely_zero(key, comparison.expected, limit)
-    yours, expected = comparison.pair(key)
-    size = np.abs(expected.value)
-    largest = np.fmax.reduce(size, axis=None)
-    if expected.bound.max() <= limit * largest:
-        return True
-    bounded = np.nansum(size, where=expected.bound < size / 2) >= np.nansum(size) / 2
-    return bool(bounded and distance(yours, expected) <= limit)
 
 
 def _compared(step: Step, expected: Expectations) -> Comparison:
@@ -167,6 +118,8 @@ class Attempt:
     ) -> Comparison:
         """Probes are dear, so they run where the worst case leaves an error in doubt."""
         step, expected, precision = comparison.step, comparison.expected, self.precision
+        if reference.probes is None:
+            return comparison
         loose = [
             key
             for key, outcome in comparison.outcomes.items()
@@ -174,9 +127,7 @@ class Attempt:
             and is_loose(key, expected, outcome.resolution, precision.sharp)
         ]
         errors = (relative_error(key, step.results[key], torchs) for key in loose)
-        if not (loose and reference.probes):
-            return comparison
-        if not (reference.closely(step) or any(e > precision.plain_rounding for e in errors)):
+        if not (loose and (reference.closely(step) or max(errors) > precision.plain_rounding)):
             return comparison
         probed, work = reference.probes(step, torchs)
         self.probing += work
@@ -197,9 +148,7 @@ class Attempt:
             }
             if valid := {k: e for k, e in spans.items() if is_subgradient(*comparison.pair(k), e)}:
                 comparison, self.other_subgradient = _compared(step, expected | valid), True
-        comparison = (
-            self._probed(comparison, expected, reference) if reference.probes else comparison
-        )
+        comparison = self._probed(comparison, expected, reference)
         # State that torch leaves as it is need not be given back.
         asked = (
             k
@@ -220,10 +169,10 @@ class Attempt:
     def _result(self, key: Key, comparison: Comparison) -> TensorResult:
         if (outcome := comparison.outcomes.get(key)) is None:
             return TensorResult(str(key), key.stage, layer=key.layer)
-        decisive = _decides(key, comparison, self.precision.decisive)
-        yours, expected = comparison.pair(key)
+        (yours, expected), limit = comparison.pair(key), self.precision.decisive
+        decisive = decides(key, yours, comparison.expected, outcome.resolution, limit)
         error = 0.0 if decisive else relative_error(key, yours, comparison.expected)
-        if outcome.resolution > self.precision.sharp and _surely_zero(
+        if outcome.resolution > self.precision.sharp and surely_zero(
             key, comparison.expected, self.precision.decisive
         ):
             outcome = outcome._replace(resolution=math.inf)  # noise has no relative error

@@ -11,8 +11,9 @@ from ..core.expected import Expectations, agrees, like
 from ..core.report import Cause, CauseKind, Undecidable
 from ..core.variant import Variant
 from ..engine.attempt import ENOUGH as ENOUGH
-from ..engine.attempt import Attempt, Comparison, tightened
+from ..engine.attempt import Attempt, Comparison
 from ..engine.check import Check
+from ..engine.sharpness import tightened
 
 # An explanation that makes no sense for an op shows as one of these, and is passed over.
 INAPPLICABLE = (Undecidable, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)

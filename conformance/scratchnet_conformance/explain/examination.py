@@ -78,7 +78,9 @@ def _explain(check: LiveCheck, failure: Attempt, found: Survey, report: Report) 
         with suppress(*INAPPLICABLE):
             place = check.place(evidence) if failure.failing else None
         own = place.cause if place else None
-        if not (check.literal or (own and failure.probing)):
+        # Bugs of the whole check are dear to try on a deep model, and none lies in one forward.
+        settled = own or (failure.deep and place and place.stage == "forward" and place.layers)
+        if not (check.literal or (settled and failure.probing)):
             report.cause = diagnose(evidence, check.explanations(evidence))
             report.where = "" if report.cause or own or failure.deep else check.where(evidence)
             report.notes += [] if failure.deep else _digits(check, found)

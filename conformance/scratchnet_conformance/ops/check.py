@@ -17,10 +17,11 @@ from ..core.keywords import declared, takes_any_keyword, untried
 from ..core.layout import ONE_HOT
 from ..core.report import Place, Report, Undecidable
 from ..core.variant import Variant, changed, options_of
-from ..engine.attempt import Attempt, Reference, loose_among
+from ..engine.attempt import Attempt, Reference
 from ..engine.check import Plan
 from ..engine.cost import candidates_cost
 from ..engine.search import sample
+from ..engine.sharpness import loose_among
 from ..engine.survey import DECISIVE_EXAMPLES, Survey, completed
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation
 from ..explain.live import LiveCheck

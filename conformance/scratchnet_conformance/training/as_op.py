@@ -85,7 +85,7 @@ def _model(setting: Setting, batches: Any, evidence: Evidence, most: int) -> Mod
         return _as_an_ops(next(evidence.check.run(again)).results)
 
     op = TorchOp(loss, None, setting.precision, setting.device)
-    cases = [*map(case, failure.failing[:most])]
+    cases = [*map(case, [c for c in failure.failing if c.wrong][:most])]
     return Model(evidence.check.call, module, op, cases, None if dropouts(module) else rerun)
 
 

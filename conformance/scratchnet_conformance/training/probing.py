@@ -15,7 +15,7 @@ from scratchnet.ops import Array
 from ..core.arrays import from_torch, to_torch
 from ..core.candidate import Step
 from ..core.expected import Key, Probed, Results
-from ..engine.attempt import loose_among
+from ..engine.sharpness import loose_among
 from ..oracle import probes
 from ..oracle.bound import Bound
 from ..oracle.bound.tracker import ULPS

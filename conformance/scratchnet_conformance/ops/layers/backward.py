@@ -134,7 +134,7 @@ class Backward:
         return []
 
     def _factor(self) -> Cause | None:
-        if self.local or not self.scaled or len(self.model.cases) < ENOUGH:
+        if self.local:
             return None
         shares = [
             self._share(case, graph.pull_with(self.own, self.scaled[0], chain.cut), self.own)
@@ -233,9 +233,10 @@ class Backward:
         text += f", and that of {self.later[0]} is still right." if self.later else "."
         if self.scaled:
             layers = self._layers([place for group in self.scaled for place in group])
-            return Place(
-                [layer_of(self.first)] if self.local else layers, "backward", text, self._factor()
-            )
+            layers, cause = [layer_of(self.first)] if self.local else layers, self._factor()
+            if cause and cause.fits < ENOUGH:  # too few examples to call it the cause
+                return Place(layers, "backward", f"{text} In this example {cause.text}.")
+            return Place(layers, "backward", text, cause)
         enough = len(self.model.cases) * len(self.own) >= ENOUGH
         for source in (self._known, self._in_the_graph) if enough else ():
             for layers, bug in source():

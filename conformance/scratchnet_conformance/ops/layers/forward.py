@@ -81,12 +81,24 @@ class Forward:
         nodes = set(below((y.grad_fn for y in self.graph.outputs), set(own)))
         return {name for name, node in self.graph.leaves.items() if node in nodes}
 
+    def _inside_another(self, layer: str) -> bool:
+        """Its weights are used by its parent, which never calls it, as in torch's attention."""
+        parent = layer_of(layer)
+        return (
+            layer not in self.graph.starts
+            and bool(parent)
+            and parent in self.graph.starts
+            and any(self.graph.starts[parent])
+        )
+
     @cached_property
     def branches(self) -> dict[str, list[str]]:
         """Each layer that the signal can go round, with the layers that it alone carries."""
         source, found = next(iter(self.graph.leaves)), {}
         for layer in self.layers:
-            if source in (alive := self._alive_without(layer)):
+            # Not an embedding: without one the signal itself is gone, and a tied head with it.
+            fed = any(self.graph.starts.get(layer, ())) or self._inside_another(layer)
+            if fed and source in (alive := self._alive_without(layer)):
                 found[layer] = [k for k, names in self.layers.items() if alive.isdisjoint(names)]
         return found
 

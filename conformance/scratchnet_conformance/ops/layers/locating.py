@@ -6,13 +6,24 @@ from dataclasses import replace
 from ...core.expected import Key
 from ...core.report import Place
 from ...oracle.device import torch_side
+from ..candidate import OUTPUT
 from .backward import Backward
 from .forward import Forward
 from .graph import common_layer, layer_of
-from .model import Model
+from .model import Model, length
 
 Rights = Mapping[str, bool]  # by layer, in the order of the forward, whether something was right
+AVERAGED_AWAY = 1e-2  # what a loss, being a mean, keeps of a relative error in the outputs
 HINT = "Layer outputs would tell where: a training loop may yield them as a fourth item."
+
+
+def _could_hide(model: Model, last: list[Key]) -> bool:
+    """Whether a forward fault that moves these gradients so far could leave a loss unmoved."""
+    case = model.cases[0]
+    if OUTPUT not in case.expected or (loss := case.expected[OUTPUT].value).size > 1:
+        return False
+    moved = max(length(case.gap(key)) / length(case.expected[key].value) for key in last)
+    return moved * AVERAGED_AWAY * length(loss) < case.noise(OUTPUT)
 
 
 def _search(model: Model, outputs: Rights, statistics: Rights) -> Place | None:
@@ -35,7 +46,14 @@ def _search(model: Model, outputs: Rights, statistics: Rights) -> Place | None:
         )
         place = forward.explained(Place([], "forward", ""))
         return place if place.layers else Place([], "forward", zeroed + HINT)
-    return Backward(model, wrong[-1]).place() if wrong else None
+    if not wrong:
+        return None
+    backward = Backward(model, wrong[-1])
+    place = backward.place()
+    if model.off >= {*last} and not (place.cause or backward.scaled) and _could_hide(model, last):
+        text = "The last layer's gradients are off too, by less than the loss would show. "
+        return Place([], "forward or backward", text + HINT)
+    return place
 
 
 def place_in(model: Model, outputs: Rights, statistics: Rights) -> Place | None:

@@ -23,7 +23,8 @@ from .spread import Run, Spread, spread_of, spreads_allowed
 # Shares of an operand's reach. The first at which a decision turns says how doubtful it is.
 NEARNESS = (0.0, 1 / 256, 1 / 64, 1 / 16, 1 / 4, 1.0)
 WITHIN_REACH = 100  # units that get a share of the false-alarm rate; the others are far off
-SOLVED_FOR = (4, 16, 48, 128)  # the nearest so many, in turn
+TRIES, EXACT_TRIES = 3, 12  # random shakes of rivals. Each of several exact ones has to come up
+SOLVED_FOR = (4, 16, 48, 128, 256)  # the nearest so many, in turn
 SAMPLES, MARGIN = 5, 3  # random ways of turning, and the room beyond the largest effect seen
 SKETCH = 512  # elements of each tensor that enter the solving
 # One row for each doubt: the index of its nearness, the decision, the flat place, the other way.
@@ -36,10 +37,11 @@ def _doubts_of(decision: Decision, reach: torch.Tensor) -> Iterator[Array]:
     exactly = (size * (16 * FLOAT64.eps) + FLOAT64.tiny) * ((reach > 0) | decision.at_kink)
     ways = [torch.ones_like(operand)]
     if decision.ranks:
-        shape = (3, *operand.shape)
+        shape = (EXACT_TRIES, *operand.shape)
         ways = [*(2 * torch.rand(shape, generator=generator) - 1).to(operand)]
     for rank, share in enumerate(NEARNESS):
-        for way in (*ways, *(-way for way in ways)):
+        some = ways[: TRIES if share else None]
+        for way in (*some, *(-way for way in some)):
             other = decision.decide(operand + way * (exactly + share * reach)).flatten()
             places = (other != decision.taken.flatten()).nonzero().flatten()
             found = torch.stack([places.double(), other[places].double()], 1).cpu().numpy()

@@ -93,3 +93,12 @@ def test_a_whole_model_as_one_op_with_its_own_weights():
     with faulty_gpt("h.1.attn", "backward", 0.01):
         report = failure(check_op, *pair, model, **given)
     assert report.layer == "h.1.attn.c_attn" and list(report.example) == ["ids", "upstream"]
+
+
+def test_a_forward_fault_that_hides_in_the_loss_is_not_called_a_backward_one():
+    given = recipe("gpt", steps=3)
+    faulty = torchs_loop(given)
+    given["like"].ln_f.register_forward_pre_hook(lambda _, x: x[0] + 1e-4 * x[0].flip(-1))
+    plain = recipe("gpt", steps=3)
+    report = failure(check_training, faulty, **plain, dtype="float32")
+    assert report.stage in ("forward", "forward or backward") and report.layer is None
