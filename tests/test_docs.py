@@ -34,7 +34,12 @@ def test_python_examples(page, tmp_path, monkeypatch):
         if "# raises Mismatch" in block:
             with pytest.raises(Mismatch) as caught:
                 exec(block, vars(script))
-            assert str(caught.value) in page.read_text()
+            text, shown = str(caught.value), page.read_text()
+            if caught.value.report.bound == "probes":  # the last digits depend on the machine
+                lines = [line for line in text.splitlines()[:-2] if "by probes" not in line]
+                assert set(lines) <= set(shown.splitlines())
+            else:
+                assert text in shown
         else:
             exec(block, vars(script))
 

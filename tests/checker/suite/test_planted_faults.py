@@ -5,6 +5,7 @@ import pytest
 from scratchnet import learner, optimizers
 from scratchnet.data.mnist import load_mnist
 from scratchnet.ops import Op
+from scratchnet_conformance.run import settings
 from scratchnet_conformance.suite import test_ops as drawn
 from scratchnet_conformance.suite import test_whole_checks as whole
 from scratchnet_conformance.suite.wiring import OURS
@@ -84,3 +85,11 @@ def test_a_wrong_schedule_is_caught(monkeypatch):
     monkeypatch.setattr(learner, "cosine_decay", one_step_ahead)
     report = failure(whole.test_trajectory, "mnist-small", "recipe", "float32", load_mnist())
     assert report.stage == "update"
+
+
+@pytest.mark.parametrize(("name", "way"), [("xor", "adam"), ("mnist", "recipe")])
+def test_float32_sees_a_ten_thousandth(monkeypatch, name, way):
+    reports = []
+    monkeypatch.setattr(settings.current, "listener", reports.append)
+    whole.test_trajectory(name, way, "float32", load_mnist())
+    assert 0 < reports[0].resolution < 1e-4
