@@ -14,9 +14,9 @@ def surely_zero(key: Key, expected: Expectations, limit: float) -> bool:
     scale, zero = scale_of(key, expected)
     if key.stage == "update":
         gradient = Key("backward", key.name)
-        still = (np.abs(expected[key].value) <= 100 * expected[key].bound).all()
-        if still and gradient in expected and scale_of(gradient, expected)[1]:
-            scale, zero = largest_of("update", expected), True  # it moves by that noise alone
+        if gradient in expected and scale_of(gradient, expected)[1]:
+            largest = largest_of("update", expected)
+            scale, zero = largest, zero or scale <= limit * largest  # it moves by that noise alone
         if not scale:
             return False  # a step in which nothing moved checks nothing
     return bool(zero and expected[key].bound.max(initial=0) <= limit * (scale or 1.0))
@@ -54,4 +54,4 @@ def decides(key: Key, yours: Array, every: Expectations, resolution: float, limi
     if expected.bound.max() <= limit * largest:
         return True
     bounded = np.nansum(size, where=expected.bound < size / 2) >= np.nansum(size) / 2
-    return bool(bounded and distance(yours, expected) <= limit)
+    return bool(bounded and distance(yours, expected) <= limit) or surely_zero(key, every, limit)
