@@ -141,3 +141,18 @@ def test_an_undecided_report_is_short_and_says_what_to_change():
 def test_running_statistics_are_decided_without_gradients():
     given = recipe("resnet", steps=2)
     assert check_training(torchs_loop(given, gradients=False), **given).passed
+
+
+def test_copies_of_one_unit_turn_together():
+    """Their effects are parallel, and of sizes that least squares would get wrong."""
+    (forward, backward, like), keywords = deep_relu_net(True)
+    keywords["example"]["x"][1:] = keywords["example"]["x"][0]
+    keywords["example"]["upstream"] = np.outer([1, 0.1, 0.2, -0.3], np.ones(24))
+
+    def all_four(x, biases):
+        output, masks = forward(x, biases)
+        masks[5][:, 3] = masks[5][0, 3]
+        return output, masks
+
+    report = check_op(all_four, backward, like, **keywords)
+    assert report.other_subgradient and report.resolution < 1e-3

@@ -59,7 +59,7 @@ def _found_again(probe: Probe, extreme: Tensor, x: Tensor) -> Tensor:
         alone = tied.sum(axes, keepdim=True) == 1
         return torch.where(alone, (places * tied).amax(axes, keepdim=True), -1)
 
-    won = probe.decided(x, winners, ranks=True)
+    won = probe.decided(x, winners, top)
     tied = probe.decided(x.new_zeros(x.shape), lambda _: x == x.amax(axes, keepdim=True))
     return torch.where(won < 0, tied, places == won)
 
@@ -87,5 +87,6 @@ def ranking(probe: Probe, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         found = op(operand.nan_to_num(math.inf), *args, **kwargs)
         return found[1] if isinstance(found, tuple) else found
 
-    taken = probe.decided(x, indices, ranks=True)
+    values = result[0] if isinstance(result, tuple) else torch.arange(result.numel()).to(x)
+    taken = probe.decided(x, indices, values)
     return (result[0], taken) if isinstance(result, tuple) else taken

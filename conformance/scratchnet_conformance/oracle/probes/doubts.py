@@ -8,6 +8,7 @@ account for the gap are solved for, and it is held as strictly to the gradients 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import torch
@@ -27,7 +28,10 @@ TRIES, EXACT_TRIES = 3, 12  # random shakes of rivals. Each of several exact one
 SOLVED_FOR = (4, 16, 48, 128, 256)  # the nearest so many, in turn
 SAMPLES, MARGIN = 5, 3  # random ways of turning, and the room beyond the largest effect seen
 SKETCH = 512  # elements of each tensor that enter the solving
-# One row for each doubt: the index of its nearness, the decision, the flat place, the other way.
+EXHAUSTIVE = 16  # up to so many, every choice of them is weighed
+LIKELY = 3  # the last index of nearness at which decisions do turn in practice
+# One row for each doubt: the index of its nearness, the decision, the flat place, the other way,
+# and its mark.
 Doubts = Array
 
 
@@ -44,7 +48,8 @@ def _doubts_of(decision: Decision, reach: torch.Tensor) -> Iterator[Array]:
         for way in (*some, *(-way for way in some)):
             other = decision.decide(operand + way * (exactly + share * reach)).flatten()
             places = (other != decision.taken.flatten()).nonzero().flatten()
-            found = torch.stack([places.double(), other[places].double()], 1).cpu().numpy()
+            columns = places, other[places], decision.marks.flatten()[places].float()
+            found = torch.stack([column.double() for column in columns], 1).cpu().numpy()
             yield np.insert(found, 0, rank, axis=1)
 
 
@@ -55,6 +60,23 @@ def _turning(doubts: Doubts, course: Course) -> Course:
         rows = rows.to(course.decisions[number].operand.device)
         turned[number] = rows[:, 2].long(), rows[:, 3]
     return Course(turned)
+
+
+def _copies(doubts: Doubts) -> list[Doubts]:
+    """Equal numbers round alike, and so turn together. The nearest come first."""
+    groups: dict[tuple[float, float], list[int]] = {}
+    for row, (number, mark) in enumerate(doubts[:, [1, 4]].tolist()):
+        groups.setdefault((number, mark), []).append(row)
+    return [doubts[rows] for rows in groups.values()]
+
+
+def _best_choice(effects: Array, gap: Array) -> Array:
+    """Which columns add up nearest to the gap. Least squares cannot choose among parallel ones."""
+    if (count := effects.shape[1]) > EXHAUSTIVE:
+        return np.asarray(np.linalg.lstsq(effects, gap, rcond=1e-6)[0] > 0.5)
+    choices = (np.arange(2**count)[:, None] >> np.arange(count)) & 1
+    basis, upper = np.linalg.qr(effects)
+    return np.asarray(choices[np.linalg.norm(choices @ upper.T - gap @ basis, axis=1).argmin()] > 0)
 
 
 def _fits(yours: Results, expected: Expectations) -> bool:
@@ -74,7 +96,7 @@ class _Doubting:
     @cached_property
     def doubts(self) -> Doubts:
         """The nearest first."""
-        probes, rows = self.spread.probes, [np.zeros((0, 4))]
+        probes, rows = self.spread.probes, [np.zeros((0, 5))]
         factor = spreads_allowed(probes, WITHIN_REACH) / magnification(self.precision)
         for number, decision in enumerate(self.spread.course.decisions):
             found = np.concatenate(
@@ -101,39 +123,41 @@ class _Doubting:
                     room[key] = max(room[key], MARGIN * float(moved))
         return room
 
-    def _ways(
-        self, yours: Results, singles: Doubts, rest: Doubts, wide: Expectations
-    ) -> Iterator[Doubts]:
+    def _ways(self, yours: Results, groups: list[Doubts], strict: Expectations) -> Iterator[Doubts]:
         """Sets of doubts whose effects, added up, come nearest to the gap."""
         places = {
             k: np.linspace(0, y.size - 1, min(y.size, SKETCH), dtype=int) for k, y in yours.items()
         }
-        sizes = {key: np.maximum(e.bound, np.median(e.bound)) for key, e in wide.items()}
+        sizes = {key: np.maximum(e.bound, np.median(e.bound)) for key, e in strict.items()}
 
         def sketch(results: Results) -> Array:
-            gaps = ((results[k] - wide[k].value) / sizes[k] for k in yours)
+            gaps = ((results[k] - strict[k].value) / sizes[k] for k in yours)
             flat = np.concatenate([gap.take(at) for gap, at in zip(gaps, places.values())])
             return np.where(np.isfinite(flat), flat, 0.0)
 
-        gap = sketch(yours)
-        effects: list[Array] = []
-        yield rest[rest[:, 0] == 0]  # code may take the other side of every exact kink
-        for count in dict.fromkeys(min(count, len(singles)) for count in SOLVED_FOR):
-            effects += [sketch(self._after(row[None])[0]) for row in singles[len(effects) : count]]
-            if effects:
-                shares = np.linalg.lstsq(np.stack(effects, 1), gap, rcond=1e-6)[0]
-                yield (turned := singles[:count][shares > 0.5])
-                yield np.concatenate([turned, rest[rest[:, 0] == 0]])
+        gap, exact = sketch(yours), self.doubts[self.doubts[:, 0] == 0]
+        yield exact  # code may take the other side of every exact kink
+        singly = [row[None] for group in groups for row in group][:EXHAUSTIVE]
+        for parts in (groups, singly)[: 1 + any(len(group) > 1 for group in groups)]:
+            effects: list[Array] = []
+            for count in dict.fromkeys(min(count, len(parts)) for count in SOLVED_FOR if parts):
+                effects += [sketch(self._after(part)[0]) for part in parts[len(effects) : count]]
+                chosen = list(compress(parts, _best_choice(np.stack(effects, 1), gap)))
+                yield np.concatenate([exact[:0], *chosen])
+                yield np.concatenate([exact, *chosen])
 
     def settled(self, yours: Results) -> Expectations:
         strict, doubts = self.spread.expected, self.doubts
         if not (len(doubts) and _fits(yours, _widened(strict, self.room(doubts)))):
             return strict
         # Exact ties come by the thousand and seldom matter, so they are never solved for singly.
-        single = (doubts[:, 0] > 0) & (np.cumsum(doubts[:, 0] > 0) <= SOLVED_FOR[-1])
-        room = self.room(doubts[~single])
+        groups = _copies(doubts[doubts[:, 0] > 0])
+        groups, beyond = groups[: SOLVED_FOR[-1]], groups[SOLVED_FOR[-1] :]
+        # Nor are copies, of which a BLAS may round only some the other way.
+        split = [group for group in groups if len(group) > 1 and group[0, 0] <= LIKELY]
+        room = self.room(np.concatenate([doubts[doubts[:, 0] == 0], *beyond, *split]))
         wide, fallback, seen = _widened(strict, room), None, {b""}
-        for turned in self._ways(yours, doubts[single], doubts[~single], wide):
+        for turned in self._ways(yours, groups, strict):
             if turned.tobytes() in seen:
                 continue
             seen.add(turned.tobytes())

@@ -29,6 +29,7 @@ class Decision:
     operand: Tensor
     decide: Callable[[Tensor], Tensor]
     taken: Tensor
+    marks: Tensor  # equal where the same numbers were decided on, as in copies of one example
     ranks: bool  # it compares elements with each other, and not each with a threshold
     at_kink: bool  # either way gives a valid gradient, even where the operand is exact
     squares: Any = 0.0  # of how far the probes moved the operand
@@ -96,8 +97,11 @@ class Probe(Mode):
         self.course.repeats.append(1 - len(sample.unique()) / len(sample) if len(sample) else 0.0)
         return self.course.repeats[-1]
 
-    def decided(self, operand: Tensor, decide: Any, ranks: bool = False) -> Tensor:
-        """Every probe goes the way of the run without noise, so that its spread is rounding's."""
+    def decided(self, operand: Tensor, decide: Any, winners: Tensor | None = None) -> Tensor:
+        """Every probe goes the way of the run without noise, so that its spread is rounding's.
+
+        A decision between rivals comes with the values that won.
+        """
         if self.noise:
             decision = next(self.decisions)
             decision.squares += (operand - decision.operand).nan_to_num_(0.0, 0.0, 0.0).square_()
@@ -105,8 +109,12 @@ class Probe(Mode):
         taken: Tensor = decide(operand)
         if turn := self.course.turned.get(len(self.course.decisions)):
             taken.put_(turn[0], turn[1].to(taken.dtype))
-        at_kink = ranks or not torch.is_grad_enabled()
-        self.course.decisions.append(Decision(operand.clone(), decide, taken, ranks, at_kink))
+        ranks, operand = winners is not None, operand.clone()
+        marks, at_kink = (
+            operand if winners is None else winners.clone(),
+            ranks or not torch.is_grad_enabled(),
+        )
+        self.course.decisions.append(Decision(operand, decide, taken, marks, ranks, at_kink))
         return taken.clone()
 
     def handler(self, op: Any, args: Sequence[Any]) -> Handler | None:
