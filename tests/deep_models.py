@@ -174,6 +174,8 @@ def torchs_loop(recipe, fault=None, outputs=False, gradients=True):
             optimizer.zero_grad()
             value = recipe["loss"](model(torch.from_numpy(x)), torch.from_numpy(y))
             value.backward()
+            if "clip" in recipe:
+                nn.utils.clip_grad_norm_(model.parameters(), recipe["clip"])
             optimizer.step()
             grads = {k: p.grad for k, p in model.named_parameters() if gradients}
             yield value, model.state_dict(), grads, seen

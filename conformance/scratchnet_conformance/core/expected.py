@@ -15,6 +15,10 @@ Stage = Literal["forward", "backward", "update"]
 STAGES: dict[Stage, str] = {"forward": "", "backward": "grad ", "update": "update "}
 
 
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
 class Key(NamedTuple):
     """Which tensor is meant."""
 
@@ -30,7 +34,7 @@ class Key(NamedTuple):
 
     @property
     def layer(self) -> str:
-        return self.name.rpartition(".")[0]
+        return layer_of(self.name)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,11 @@ DECISIVE_EXAMPLES = 5
 GROSS, SLIGHT = 1e-2, 1e-6  # relative errors that do harm, and that hardly do
 
 
+def decisive_among(count: int) -> int:
+    """How many of so many examples or steps must decide a tensor."""
+    return min(DECISIVE_EXAMPLES, -(-count // 4))
+
+
 class Failure(NamedTuple):
     """What is kept of a failed attempt. Its arrays are not, or memory would grow with them."""
 
@@ -80,7 +85,7 @@ class Survey:
     @property
     def loose(self) -> list[Key]:
         """Tensors that were never wrong, but too seldom under a bound that decides."""
-        needed = min(DECISIVE_EXAMPLES, -(-(self.steps or self.examples) // 4))
+        needed = decisive_among(self.steps or self.examples)
         return [k for k, t in self.tensors.items() if t.status == "ok" and t.decisive < needed]
 
     @property

@@ -104,9 +104,7 @@ class Candidate:
         (name, x), g = next(iter(self.example.inputs.items())), self.example.upstream[0]
         gradient = self.results.get(Key("backward", name), g)
         shown = np.where(x == 0, gradient if gradient.shape == g.shape else g, self.results[OUTPUT])
-        # Where the upstream gradient is zero too nothing shows it, and any draw will do.
-        unseen = np.random.default_rng(0).random(x.shape) >= rate
-        kept = np.where((x == 0) & (g == 0), unseen, shown != 0)
+        kept = masks.completed(shown != 0, (x == 0) & (g == 0), rate)
         other = Candidate(self.call, self.variants, self.example)
         again = getattr(self.call.functions["forward"], "again", None)  # on layer()'s same object
         other.forward(again and partial(again, cache))

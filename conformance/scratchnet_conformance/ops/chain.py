@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scratchnet.ops import Array
+
+from ..core.arrays import from_torch
 from ..core.example import Example
 from ..core.expected import Expected
 from ..core.report import CauseKind
@@ -59,6 +62,12 @@ def edges_of(outputs: list[Tensor]) -> list[Edge]:
                 edges += [(node, index)] if step_of(node) not in PLUMBING else []
                 nodes += [child] if child not in nodes else []
     return edges
+
+
+def pulled(start: Any, leaves: list[Tensor], gradients: Any) -> list[Array]:
+    """The leaves' gradients, zero where none arrives. The graph is kept."""
+    found = torch.autograd.grad(start, leaves, gradients, True, allow_unused=True)
+    return from_torch([torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves)])
 
 
 def step_of(node: Any) -> str:

@@ -20,7 +20,7 @@ from ..core.variant import Variant
 from ..engine.attempt import Attempt
 from ..explain.diagnosis import ENOUGH, Evidence
 from ..oracle.device import torch_side
-from .chain import edges_of, step_of
+from .chain import edges_of, pulled, step_of
 from .planter import Planter
 from .torch_op import TorchOp, Twin
 
@@ -40,10 +40,8 @@ class _Graph(NamedTuple):
 
     def pull(self, start: Any, gradients: Any) -> Array:
         """The gradients of all the leaves, end to end."""
-        leaves = [*self.leaves.values()]
-        found = torch.autograd.grad(start, leaves, gradients, True, allow_unused=True)
-        whole = [torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves)]
-        return np.concatenate([array.ravel() for array in from_torch(whole)])
+        found = pulled(start, [*self.leaves.values()], gradients)
+        return np.concatenate([array.ravel() for array in found])
 
     def backward(self, example: Example) -> Array:
         device = self.outputs[0].device

@@ -18,6 +18,12 @@ def _surprising(hits: float, count: int, chance: float) -> bool:
     return bool(sum(n * math.log(n / max(mean, 1e-300)) for n, mean in pairs if n) > SURPRISE)
 
 
+def completed(kept: Array, unseen: Array, rate: float) -> Array:
+    """Where nothing shows the mask any draw will do, and a fresh one keeps its tests fair."""
+    draw = np.random.default_rng(int(kept.sum())).random(kept.shape) >= rate
+    return np.where(unseen, draw, kept)
+
+
 def too_alike(one: Array, other: Array, rate: float) -> bool:
     return _surprising((one == other).sum(), one.size, rate**2 + (1 - rate) ** 2)
 

@@ -5,13 +5,14 @@ So every bug of the chain rule can be tried on them, and the layer at fault be f
 
 from dataclasses import replace
 from functools import partial
+from operator import is_not
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..core.example import Example
-from ..core.expected import Expected, Key, Results
+from ..core.expected import Key, Results
 from ..core.precision import FLOAT64
 from ..core.report import Cause, Place
 from ..engine.attempt import ENOUGH, Comparison
@@ -19,7 +20,7 @@ from ..explain.diagnosis import Evidence, diagnose
 from ..ops import chain, symptoms
 from ..ops.candidate import OUTPUT
 from ..ops.layers.locating import place_in
-from ..ops.layers.model import Case, Model
+from ..ops.layers.model import Case, Model, length
 from ..ops.planter import Planter
 from ..ops.row import Row
 from ..ops.torch_op import TorchOp
@@ -35,23 +36,35 @@ def _as_an_ops(tensors: dict[Key, Any]) -> dict[Key, Any]:
     return {OUTPUT: tensors[LOSS], **gradients}
 
 
-def _unclipped(op: TorchOp, case: Case, last: Key) -> Case:
+def _unclipped(op: TorchOp, last: Key, example: Example, results: Results) -> Results:
     """One wrong gradient changes the norm, and so all the others. This takes that out again."""
-    true = replace(op, precision=FLOAT64).plain(case.example)[last]
-    size = np.vdot(true, true)
-    theirs, mine = (np.vdot(a, true) / size for a in (case.expected[last].value, case.yours[last]))
-    if not (theirs < 1 - 1e-9 and mine > 0):
-        return case
-    expected = {
-        key: replace(e, value=e.value / theirs, bound=e.bound / theirs)
-        for key, e in case.expected.items()
-    }
-    yours = {key: array.astype(float) / mine for key, array in case.yours.items()}
-    own: tuple[Results, dict[Key, Expected]] = (
-        {OUTPUT: case.yours[OUTPUT]},
-        {OUTPUT: case.expected[OUTPUT]},
-    )
-    return Case(case.example, yours | own[0], expected | own[1])
+    true = replace(op, precision=FLOAT64).plain(example)[last]
+    share = float(np.vdot(results[last], true) / np.vdot(true, true))
+    share = share if 0 < share < 1 else 1.0
+    return {k: a if k == OUTPUT else a.astype(float) / share for k, a in results.items()}
+
+
+def _before_clipping(model: Model, last: Key) -> Model:
+    unclipped, rerun = partial(_unclipped, model.op, last), model.rerun
+
+    def restored(case: Case) -> Case:
+        values = unclipped(case.example, {key: e.value for key, e in case.expected.items()})
+        growth = length(values[last]) / length(case.expected[last].value)
+        if not growth > 1 + 1e-9:
+            return case
+        expected = {
+            key: e if key == OUTPUT else replace(e, value=values[key], bound=e.bound * growth)
+            for key, e in case.expected.items()
+        }
+        return Case(case.example, unclipped(case.example, case.yours), expected)
+
+    def again(example: Example) -> Results:
+        assert rerun
+        return unclipped(example, rerun(example))
+
+    cases = [*map(restored, model.cases)]
+    clipped = any(map(is_not, cases, model.cases))
+    return replace(model, cases=cases, rerun=again if rerun and clipped else rerun)
 
 
 def _model(setting: Setting, batches: Any, evidence: Evidence, most: int) -> Model:
@@ -98,19 +111,18 @@ def in_the_chain(setting: Setting, batches: Any, evidence: Evidence) -> Cause | 
 
 
 def place_of(setting: Setting, batches: Any, evidence: Evidence) -> Place | None:
-    first, model = evidence.failure.failing[0], _model(setting, batches, evidence, ENOUGH)
+    first = evidence.failure.failing[0]
     culprit, learns = first.wrong[0], setting.example.learns
-    if not any(model.module.children()):
+    if not any(setting.twin.model.children()):
         return None
     if culprit.stage == "update":
         moves = culprit.name not in learns and first.expected[culprit].value.any()
         return Place([culprit.layer], "forward", "") if moves else None
+    model = _model(setting, batches, evidence, ENOUGH)
     if setting.clip is not None and not callable(setting.clip):
         keys = (Key("backward", name) for name in reversed(model.graphs[0].leaves))
         if last := next((key for key in keys if key in first.step.results), None):
-            model = replace(
-                model, cases=[*map(partial(_unclipped, model.op, last=last), model.cases)]
-            )
+            model = _before_clipping(model, last)
     seen = Case(model.cases[0].example, first.step.results, first.expected)
     keys = (key for key in first.outcomes if key.stage == "forward" and key != LOSS)
     outputs, statistics = {key.layer: not seen.off(key) for key in keys}, dict[str, bool]()

@@ -12,7 +12,7 @@ from scratchnet.ops import Array
 from ..core.arrays import from_torch, to_torch
 from ..core.candidate import Breakage, Step
 from ..core.report import Undecidable
-from ..ops.masks import flaw_of, too_alike
+from ..ops.masks import completed, flaw_of, too_alike
 
 # With the number of axes of an image, whose places are all dropped together.
 KINDS: dict[type, int] = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
@@ -56,9 +56,7 @@ class Masks:
         kept = (given[call] != 0).any(image, keepdims=True)
         unseen = (x == 0).all(image, keepdims=True) & ~kept & (given[call].dtype.kind != "b")
         self.unseen |= {use: unseen} if unseen.any() else {}
-        # Any draw will do there, and this one keeps the tests of the mask fair.
-        draw = np.random.default_rng(int(kept.sum())).random(kept.shape) >= layer.p
-        kept = np.where(unseen, draw, kept)
+        kept = completed(kept, unseen, layer.p)
         if flaw := flaw_of(kept, layer.p):
             raise Breakage("mask", f"in {name}, {flaw.text}", "forward")
         last = self.last.get(use, kept[:0])

@@ -17,7 +17,7 @@ from ..core.expected import Expectations, Expected, Key, Probed, Results
 from ..core.precision import FLOAT64
 from ..core.variant import value_of
 from ..engine.attempt import Reference
-from ..engine.survey import DECISIVE_EXAMPLES
+from ..engine.survey import decisive_among
 from ..oracle.bound import Bound
 from ..oracle.device import torch_side
 from ..oracle.reading import read_expected, read_results, torchs_own_miss
@@ -47,8 +47,7 @@ class Lockstep:
         self.torch_side_off = ""
         self.ties, self.aliases = Ties(setting), setting.example.aliases
         self.probing, self.planted = Probing(setting), any(v.cause for v in self.variants)
-        # So many steps decide a run, with one to spare.
-        self.closely = min(DECISIVE_EXAMPLES, -(-setting.steps // 4)) + 1
+        self.closely = decisive_among(setting.steps) + 1  # one to spare
         self.totals: dict[str, Tensor] = {}
         self.probes: Callable[[Expectations], Probed]  # of the last step
 
@@ -110,9 +109,33 @@ class Lockstep:
             probed |= self.probing.probed(replace(step, before=step.after), batch, late).expected
         return Probed(probed, work)
 
+    def _keep_old_gradients(self) -> None:
+        """The bug of never zeroing them, if it is planted."""
+        ending = value_of(NEVER_ZEROED, self.variants)
+        for name, gradient in self.side.gradients.items() if ending is not None else ():
+            if name.endswith(ending):
+                with self.bound:
+                    self.totals[name] = gradient + self.totals.get(name, 0)
+                self.side.trained[name].grad = self.totals[name]
+
+    def _update(self, step: Step, clipped: bool) -> None:
+        """From the candidate's gradients, so that a wrong gradient is no wrong update too."""
+        for name, p in self.side.trained.items():
+            if (yours := step.results.get(Key("backward", name))) is not None and p.requires_grad:
+                p.grad = to_torch(yours, self.side.device)
+        if not clipped:
+            self.side.clip()
+        self.side.update()
+
+    def _check_torch(self, step: Step, batch: Sequence[Array], expected: Expectations) -> None:
+        if (witness := self.witness) and step.before and not self.torch_side_off:
+            witness.load(step.before)
+            own = read_results(witness.found(witness.backward(batch), step))
+            self.torch_side_off = torchs_own_miss(own, expected, witness.dtype, witness.device)
+
     def expected(self, step: Step, batch: Sequence[Array]) -> Expectations | None:
         """A step that holds nothing is a recording's: torch goes on from its own weights."""
-        side, bound, ending = self.side, self.bound, value_of(NEVER_ZEROED, self.variants)
+        side, bound = self.side, self.bound
         side.load(step.before)
         side.watch(step.outputs)
         self.masks.begin(step)
@@ -125,11 +148,7 @@ class Lockstep:
         drift = {} if step.before else {name: bound.error(p).clone() for name, p in real.items()}
         loss = self._backward(step, batch)
         self.masks.require_known(partial(self.probing.plain, step, batch))
-        for name, gradient in side.gradients.items() if ending is not None else ():
-            if name.endswith(ending):
-                with bound:
-                    self.totals[name] = gradient + self.totals.get(name, 0)
-                side.trained[name].grad = self.totals[name]
+        self._keep_old_gradients()
         kinked, found = any(bound.ties) or any(bound.kinks), side.found(loss, step)
         if step.before and any(bound.ties) and bound.error(loss).isfinite().all():
             self.ties.tighten(side, bound, step, batch)
@@ -137,15 +156,8 @@ class Lockstep:
         if not (self.planted or all(k in step.results for k in found if k.stage == "backward")):
             weights = step.before or {k: p.cpu().numpy() for k, p in before.items()}
             early = self.probing.tighten(side, replace(step, before=weights), batch, found, drift)
-        guard = None
-        if side.limit is not None:
-            found, guard = self._as_yielded(step, found)
-        for name, p in side.trained.items():  # so that a wrong gradient is no wrong update too
-            if (yours := step.results.get(Key("backward", name))) is not None and p.requires_grad:
-                p.grad = to_torch(yours, side.device)
-        if guard is None:
-            side.clip()
-        side.update()
+        found, guard = (found, None) if side.limit is None else self._as_yielded(step, found)
+        self._update(step, clipped=guard is not None)
         for name, p in real.items():
             move = before[name].neg_().add_(p.detach())
             found[Key("update", name)] = bound.track(move, bound.error(p).clone())
@@ -156,10 +168,7 @@ class Lockstep:
             self.probes = lambda torchs: Probed({}, early.work)
         if kinked and guard is None and not self.planted:
             expected |= self.ties.refuted(step, batch, expected)
-        if self.witness and step.before and not self.torch_side_off:
-            self.witness.load(step.before)
-            own = read_results(self.witness.found(self.witness.backward(batch), step))
-            self.torch_side_off = torchs_own_miss(own, expected, self.witness.dtype, side.device)
+        self._check_torch(step, batch, expected)
         if LOSS_AFTER_UPDATE in self.variants:
             side.load(step.after)
             expected |= read_expected(bound, {LOSS: side.backward(batch)})

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...core.arrays import to_torch
-from ...core.expected import Key, Results
+from ...core.expected import Key, Results, layer_of
 from ...core.report import Cause, Place
 from ...core.variant import Variant, changed
 from ...explain.diagnosis import ENOUGH, INAPPLICABLE, diagnose
@@ -18,7 +18,7 @@ from ..chain import PLUMBING, step_of
 from ..planter import Planter
 from ..posing import Posed
 from ..rows import OPS
-from .graph import Graph, children, layer_of
+from .graph import Graph, children
 from .model import Case, Model, length
 
 MOST_SINGLY = 60  # edges that are tried one by one; beyond that only those of a kind together
@@ -93,21 +93,21 @@ class Backward:
     def suspects(self) -> list[int]:
         """The edges that lead to a wrong gradient, and to none that is right and comes later."""
         leads = self.graph.reaching(self.wrong) - self.graph.reaching(self.later)
-        edges = [*enumerate(self.graph.edges())]
+        edges = [*enumerate(self.graph.edges)]
         found = [i for i, (node, index) in edges if node.next_functions[index][0] in leads]
         inside = [i for i in found if self.graph.owners[edges[i][1][0]] == layer_of(self.first)]
         return inside if self.local and inside else found
 
     def _layers(self, places: Sequence[int]) -> list[str]:
         """The one with the most intricate backward first."""
-        edges, steps = self.graph.edges(), Counter[str]()
+        edges, steps = self.graph.edges, Counter[str]()
         for node, _ in (edges[place] for place in reversed(places)):
             steps[self.graph.owners[node]] += step_of(node) not in (*PLAIN, *PASSING)
         return [name for name, _ in steps.most_common()]
 
     @cached_property
     def groups(self) -> list[tuple[int, ...]]:
-        edges = self.graph.edges()
+        edges = self.graph.edges
         places = [place for place in self.suspects if step_of(edges[place][0]) not in PLUMBING]
         alike = chain.groups_of([edges[place] for place in places], len(places) <= MOST_SINGLY)
         return [tuple(places[index] for index in group) for group in alike]
@@ -142,7 +142,7 @@ class Backward:
         ]
         if None in shares or np.ptp(known := np.array(shares, float)) > abs(known[0]) / 10:
             return None
-        edges, share = self.graph.edges(), float(np.median(known))
+        edges, share = self.graph.edges, float(np.median(known))
         steps = [step_of(edges[group[0]][0]) for group in self.scaled]
         steps = [SPOKEN.get(s, s) for s in [s for s in steps if s not in PASSING] or steps]
         step = " or ".join([*dict.fromkeys(steps)][:3])
@@ -155,7 +155,7 @@ class Backward:
         def predict(group: Any, change: Any, case: Case, graph: Graph) -> Results:
             return graph.pull_with(self.own, group, change)
 
-        edges = self.graph.edges()
+        edges = self.graph.edges
         for group in self.groups:
             for kind, text, change in chain.slips([edges[place] for place in group]):
                 if change is not chain.cut:  # that is a factor of 0
@@ -197,7 +197,7 @@ class Backward:
             yield self.model.bug(replace(bug, text=text), partial(predict, by_input))
 
     def _known(self) -> Iterator[tuple[list[str], Variant]]:
-        edges = self.graph.edges()
+        edges = self.graph.edges
         nodes = {edges[place][0] for place in self.suspects}
         calls = [(n, call) for n, call in enumerate(self.graph.calls) if call.end.node in nodes]
         for number, call in calls[::-1][:MOST_CALLS]:
@@ -210,7 +210,7 @@ class Backward:
         """Without a fit, the steps that the gradient takes before it reaches the layer."""
         if self.local:
             return [layer_of(self.first)]
-        edges, uses = self.graph.edges(), {self.graph.leaves[name] for name in self.own}
+        edges, uses = self.graph.edges, {self.graph.leaves[name] for name in self.own}
         for node in self.graph.owners:
             handing = step_of(node) in PASSING
             if handing and not uses.isdisjoint(children(node)) and len([*children(node)]) == 1:

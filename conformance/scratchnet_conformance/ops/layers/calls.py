@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from ...core.arrays import borrowed
 from ...core.example import Example
 from ..rows import OPS
 
 
 def _array(value: Any) -> Any:
-    return value.detach().cpu().numpy() if isinstance(value, Tensor) else value
+    return borrowed(value) if isinstance(value, Tensor) else value
 
 
 @dataclass(frozen=True)

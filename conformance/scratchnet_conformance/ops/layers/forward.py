@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.expected import Key, Results
+from ...core.expected import Key, Results, layer_of
 from ...core.precision import FLOAT64
 from ...core.report import Place
 from ...core.variant import Variant, changed
@@ -21,7 +21,7 @@ from ..planter import Planter
 from ..rows import OPS
 from .backward import PASSING
 from .calls import KnownCall, Watching
-from .graph import Graph, below, common_layer, layer_of
+from .graph import Graph, below, common_layer
 from .model import Case, Model, length
 
 USUAL_EPS = (1e-5, 1e-6, 1e-3, 1e-4, 1e-8, 1e-12)

@@ -2,21 +2,22 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...core.arrays import from_torch, to_torch
+from ...core.arrays import to_torch
 from ...core.example import Example
 from ...core.expected import Key, Results
-from ..chain import Change, Edge, plant_at
+from ..chain import Change, Edge, plant_at, pulled
 from ..torch_op import TorchOp, flattened
 from .calls import KnownCall, Watching
 
 Node = Any
+LOSS = "the loss"  # owns what comes after the module
 
 
 def children(node: Node) -> Iterator[Node]:
@@ -35,10 +36,6 @@ def below(starts: Iterable[Node], without: Collection[Node] = ()) -> list[Node]:
             seen.add(node)
             stack += [(node, True), *((child, False) for child in children(node))]
     return order
-
-
-def layer_of(parameter: str) -> str:
-    return parameter.rpartition(".")[0]
 
 
 def common_layer(names: Iterable[str]) -> str:
@@ -97,6 +94,7 @@ class Graph:
                 found.add(node)
         return found
 
+    @cached_property
     def edges(self) -> list[Edge]:
         return [
             (node, index)
@@ -109,23 +107,17 @@ class Graph:
         """The gradients of these, from the outputs or from any other place."""
         if start is None:
             start, gradients = zip(*(p for p in zip(self.outputs, self.upstream) if p[0].grad_fn))
-        leaves = [self.tensors[name] for name in names]
-        found = torch.autograd.grad(start, leaves, gradients, True, allow_unused=True)
-        whole = [torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves)]
-        return {Key("backward", name): g for name, g in zip(names, from_torch(whole))}
+        found = pulled(start, [self.tensors[name] for name in names], gradients)
+        return {Key("backward", name): g for name, g in zip(names, found)}
 
     def pull_with(self, names: Sequence[str], places: Sequence[int], change: Change) -> Results:
         """With the gradient changed at these edges."""
-        edges = self.edges()
         with ExitStack() as hooks:
             for place in places:
-                hooks.enter_context(plant_at(edges[place], change))
+                hooks.enter_context(plant_at(self.edges[place], change))
             return self.pull(names)
 
     def gradient_at(self, call: KnownCall) -> Tensor:
         live = [pair for pair in zip(self.outputs, self.upstream) if pair[0].grad_fn]
         ys, gs = zip(*live)
         return torch.autograd.grad(ys, [call.end], gs, True)[0]
-
-
-LOSS = "the loss"  # owns what comes after the module

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...core.expected import Key
+from ...core.expected import Key, layer_of
 from ...core.report import Place
 from ...oracle.device import torch_side
 from ..candidate import OUTPUT
 from .backward import Backward
 from .forward import Forward
-from .graph import common_layer, layer_of
+from .graph import common_layer
 from .model import Model, length
 
 Rights = Mapping[str, bool]  # by layer, in the order of the forward, whether something was right

@@ -186,7 +186,7 @@ def probed(precision: Precision, run: Run, torchs: Results, results: Results) ->
     work = first.operators / 20 + sum(value.size for value in torchs.values()) / 2000
     try:
         doubting = _Doubting(precision, run, spread_of(precision, run, torchs, course))
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except RuntimeError:  # noise took an operand out of its domain, so the worst case stands
         return Probed({k: Expected(v, np.full(v.shape, np.inf)) for k, v in torchs.items()}, work)

@@ -74,6 +74,13 @@ def test_layer_outputs_locate_what_cannot_be_zeroed(outputs, layers):
     assert outputs or "fourth item" in report.where
 
 
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_gradients_from_after_clipping_locate_a_fault_too(stage):
+    given = recipe("gpt", steps=3) | {"clip": 0.05}
+    report = failure(check_training, torchs_loop(given, ("h.1.mlp", stage, 0.01)), **given)
+    assert report.stage == stage and report.layer.startswith("h.1")
+
+
 def test_running_statistics_locate_a_forward_fault():
     given = recipe("cnn", steps=3)
     report = failure(check_training, torchs_loop(given, ("2", "forward", 1e-6)), **given)
