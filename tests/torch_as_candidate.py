@@ -36,10 +36,19 @@ def candidate(function, keywords=(), device="cpu"):
         ]
         return torch.autograd.grad(*cache, gs, retain_graph=True, materialize_grads=True)
 
+    return declaring(keywords, forward), backward
+
+
+def declaring(keywords, function):
     kinds = inspect.Parameter
     names = [kinds(name, kinds.KEYWORD_ONLY, default=None) for name in keywords]
-    forward.__signature__ = inspect.Signature([kinds("arrays", kinds.VAR_POSITIONAL), *names])
-    return forward, backward
+    function.__signature__ = inspect.Signature([kinds("arrays", kinds.VAR_POSITIONAL), *names])
+    return function
+
+
+def with_options(name):
+    """A known op as a candidate for check_autograd."""
+    return declaring(OPS[name].keywords, lambda *xs, **options: OPS[name].twin(*xs, **options))
 
 
 def flat(outputs):

@@ -1,4 +1,4 @@
-"""Check hand-written NumPy code against PyTorch, to within rounding."""
+"""Check a hand-written backward pass against PyTorch, to within rounding."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import strategies
     from .adapters import elementwise, layer, loss, per_tensor, scalar_graph
-    from .checks import check_op, check_optimizer, check_training
+    from .checks import check_autograd, check_op, check_optimizer, check_training
     from .core.report import Mismatch, Report
 
 __all__ = [
     "Mismatch",
     "Report",
+    "check_autograd",
     "check_op",
     "check_optimizer",
     "check_training",

@@ -1,8 +1,10 @@
-"""The three public calls. docs/checking.md is their manual."""
+"""The public calls. docs/checking.md is their manual."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from scratchnet.errors import require
 
 from .core.call import Call
 from .core.report import Mismatch, Report
@@ -43,6 +45,42 @@ def check_op(
     """
     __tracebackhide__ = True
     return _passed(make_call("check_op", ("forward", "backward"), **locals()))
+
+
+def _callable(candidate: Any) -> Any:
+    if not isinstance(candidate, type):
+        return candidate
+    is_function = hasattr(candidate, "setup_context")
+    require(is_function, f"candidate takes an instance, not the class {candidate.__name__}")
+    return candidate.apply  # type: ignore[attr-defined]
+
+
+def _dtype_of(candidate: Any) -> Any:
+    own: Any = getattr(candidate, "parameters", list)()
+    return next((p.dtype for p in own if p.is_floating_point()), "float32")
+
+
+def check_autograd(
+    candidate: Callable[..., Any],
+    like: Any,
+    *,
+    shapes: str | None = None,
+    sizes: Mapping[str, int | Iterable[int]] | None = None,
+    options: Mapping[str, Any] | None = None,
+    example: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    accept: Accept = None,
+    seed: int | None = None,
+    profile: str | None = None,
+) -> Report:
+    """Hold a torch function, a `Function.apply` or a module to `like`, as `check_op` would.
+
+    It gets tensors on `device`, by default in float32 or in the dtype of its own parameters.
+    """
+    __tracebackhide__ = True
+    candidate = _callable(candidate)
+    return _passed(make_call("check_autograd", ("candidate",), _dtype_of(candidate), **locals()))
 
 
 def check_optimizer(

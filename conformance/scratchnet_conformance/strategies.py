@@ -123,18 +123,20 @@ def _examples(call: Call) -> Named:
 
 def op_examples(forward: Function, like: Any, **keywords: Any) -> Named:
     """What `check_op` draws, given the same keywords, in the form that its `example=` takes."""
-    return _examples(make_call("check_op", ["forward"], like, forward=forward, **keywords))
+    return _examples(make_call("check_op", ["forward"], like=like, forward=forward, **keywords))
 
 
 def optimizer_examples(make: Function, like: Any, **keywords: Any) -> Named:
     """What `check_optimizer` draws, in the form that its `example=` takes."""
     own = {key: keywords.pop(key, None) for key in ("dtype", "device", "accept")}
-    return _examples(make_call("check_optimizer", ["make"], like, make=make, hyper=keywords, **own))
+    return _examples(
+        make_call("check_optimizer", ["make"], like=like, make=make, hyper=keywords, **own)
+    )
 
 
 def training_examples(train: Function, like: str, **keywords: Any) -> Named:
     """What `check_training` draws for a milestone, in the form that its `example=` takes."""
-    return _examples(make_call("check_training", ["train"], like, train=train, **keywords))
+    return _examples(make_call("check_training", ["train"], like=like, train=train, **keywords))
 
 
 def per_profile(quick: int, ci: int, deep: int) -> Callable[[Any], Any]:

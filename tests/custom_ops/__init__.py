@@ -5,6 +5,10 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
+from scratchnet_conformance import Mismatch, check_autograd
+
 DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -50,3 +54,22 @@ def load():
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     return list(SAMPLES.values())
+
+
+def arguments(sample, dtype):
+    torch.manual_seed(0)
+    op = sample.build()
+    return {
+        "candidate": op.candidate,
+        "like": op.like,
+        "shapes": op.shapes,
+        "dtype": dtype,
+    } | op.keywords
+
+
+def check(sample, dtype, **settings):
+    """The report, whatever its verdict."""
+    try:
+        return check_autograd(**arguments(sample, dtype) | settings)
+    except Mismatch as mismatch:
+        return mismatch.report

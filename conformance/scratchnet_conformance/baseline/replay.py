@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,14 @@ def _digesting(call: Call, variants: Variants, example: Example) -> Iterator[Ste
         yield replace(step, results={key: digest(array) for key, array in step.results.items()})
 
 
-CANDIDATES = {"check_op": op.run, "check_optimizer": optimizer.run, "check_training": _digesting}
+def _candidate_of(call: Call) -> tuple[Any, Variants]:
+    """How to run it, and the conventions that only that has to know."""
+    if call.name == "check_autograd":
+        from ..autograd import candidate  # torch code brings its torch
+
+        return candidate.run, candidate.BY_DESIGN
+    runs = {"check_op": op.run, "check_optimizer": optimizer.run, "check_training": _digesting}
+    return runs[call.name], ()
 
 
 @dataclass(frozen=True)
@@ -49,10 +57,12 @@ class RecordedCheck(Check):
 
 
 def replay(call: Call, records: list[Record], report: Report) -> Report:
-    names = records[0].conventions
-    variants = tuple(variant for variant in (*LAYOUTS, *OF_ANY_CHECK) if variant.name in names)
+    names, (run, own) = records[0].conventions, _candidate_of(call)
+    variants = tuple(
+        variant for variant in (*LAYOUTS, *OF_ANY_CHECK, *own) if variant.name in names
+    )
     corners = [{"record": index} for index in range(len(records))]
-    check = RecordedCheck(call, CANDIDATES[call.name], corners, {}, 0, records, variants=variants)
+    check = RecordedCheck(call, run, corners, {}, 0, records, variants=variants)
     conclude(found := survey(check), report)
     if failure := found.clearest:
         locate(failure, report)
@@ -73,7 +83,7 @@ def record_of(check: Check, example: Example) -> Record:
     steps = [reference.expected(Step(None)) for _ in example.batches]
     answered = [step or {} for step in steps]
     spans = reference.at_kinks(Step(None))
-    if spans and reference.probes and loose_among(spans, check.call.precision.sharp):
+    if spans and reference.probes and loose_among(spans, check.precision.sharp):
         probed = reference.probes(Step(None), answered[0]).expected
         answered[0] = {key: tightened(e, probed[key]) for key, e in answered[0].items()}
         spans = {key: tightened(e, probed[key]) for key, e in spans.items()}

@@ -50,8 +50,7 @@ def signature(call: Call) -> dict[str, Any]:
         details["options"] = {k: v for k, v in details["options"].items() if k != "data"}
     if "batches" in details:
         details["batches"] = zlib.crc32(repr(_fingerprint(details["batches"])).encode())
-    first = next(iter(call.functions.values()))
-    optional = [k for k, default in declared(first, 1).items() if default is not Parameter.empty]
+    optional = [k for k, own in declared(call.first, 1).items() if own is not Parameter.empty]
     asked = {"check": call.name, "like": call.like, "dtype": call.dtype, **details}
     asked |= {"accept": sorted(call.accepted), "keywords": sorted(optional)}
     return _fingerprint(asked)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """Every conversion of arrays: from any library to NumPy, and from NumPy to torch."""
 
+import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,14 +8,47 @@ import numpy as np
 
 from scratchnet.ops import Array
 
+from .precision import PRECISIONS, Precision
+
 if TYPE_CHECKING:
     import torch
 
+HALVES = [name for name, precision in PRECISIONS.items() if precision.half]
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def _numpys(dtype: str) -> Any:
+    return importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
+
+
+def _widened(array: Array) -> Array:
+    return array.astype("float32") if array.dtype.name in HALVES else array
+
 
 def cast(value: Any, dtype: str) -> Any:
-    """Real arrays take `dtype`. Indices, masks and plain numbers stay as they are."""
-    real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    return np.asarray(value, dtype) if real else value
+    """Real arrays are rounded to `dtype`, and half ones held in float32. All else stays."""
+    return _widened(np.asarray(value, _numpys(dtype))) if _is_real(value) else value
+
+
+def handed(array: Array, dtype: str) -> Array:
+    """A copy for NumPy code, in half precision if that is what is checked."""
+    return (
+        array.astype(_numpys(dtype), "C") if dtype in HALVES and _is_real(array) else array.copy()
+    )
+
+
+def fitted(value: Any, precision: Precision) -> Any:
+    """Sizes that the range has no room for are drawn in towards it, and keep their order."""
+    if precision.fitting is None or not _is_real(value):
+        return value
+    size = np.abs(value)
+    nearest = size.clip(*precision.fitting)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        drawn_in = np.sign(value) * nearest * (size / nearest) ** (1 / 16)
+    return np.where(size == nearest, value, drawn_in)
 
 
 def viewed(array: Array, view: str) -> Array:
@@ -28,9 +62,11 @@ def to_numpy(value: Any) -> Array | None:
     """A private copy of whatever holds numbers, a CuPy array or a CUDA tensor too."""
     if not isinstance(value, (np.ndarray, np.generic)) and hasattr(value, "__dlpack__"):
         value = value.detach().cpu() if hasattr(value, "detach") else value
+        if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # NumPy's DLPack has none
+            value = value.float() if hasattr(value, "float") else value.astype("float32")
         value = np.from_dlpack(value, device="cpu")
     try:
-        array = np.array(value)
+        array = _widened(np.array(value))
     except ValueError:
         return None
     return array if array.dtype.kind in "biuf" else None
@@ -39,7 +75,8 @@ def to_numpy(value: Any) -> Array | None:
 def borrowed(tensor: "torch.Tensor") -> Array:
     """A module's parameter, with no copy if that can be helped. It cannot be written to."""
     tensor = tensor.detach().cpu()
-    array = (tensor if tensor.element_size() >= 4 else tensor.float()).numpy().view()
+    half = tensor.is_floating_point() and tensor.element_size() < 4
+    array = (tensor.float() if half else tensor).numpy().view()
     array.flags.writeable = False
     return array
 
@@ -50,8 +87,10 @@ def to_torch(value: Any, device: "torch.device", dtype: str = "float64") -> Any:
 
     if not isinstance(value, np.ndarray):
         return value
-    real = value.dtype.kind == "f"
-    return torch.from_numpy(np.array(value, dtype if real else None, order="C")).to(device)
+    if dtype in HALVES and _is_real(value):
+        return to_torch(value, device, "float32").to(getattr(torch, dtype))
+    copy = np.array(value, dtype if _is_real(value) else None, order="C")
+    return torch.from_numpy(copy).to(device)
 
 
 def from_torch(tensors: Sequence["torch.Tensor"]) -> list[Array]:

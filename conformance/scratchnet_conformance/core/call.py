@@ -1,14 +1,17 @@
 """One call of a public check, with the run's defaults filled in."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .keywords import Function as Function
+from .keywords import function_class, parameters_of
 from .precision import Precision
 from .profile import Profile
 from .report import Report
 
-Function = Callable[..., Any]
+
+def _name_of(value: Any) -> str:
+    return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,19 @@ class Call:
     profile: Profile
 
     @property
+    def first(self) -> Any:
+        """The function that takes the inputs and options."""
+        return next(iter(self.functions.values()))
+
+    @property
     def subject(self) -> str:
-        like = self.like
-        return like if isinstance(like, str) else getattr(like, "__name__", type(like).__name__)
+        """Where `like` has no name, the user's code may have one, or at least its arguments."""
+        if (name := _name_of(self.like)) != "<lambda>":
+            return name
+        own = _name_of(function_class(self.first) or self.first)
+        if self.name == "check_autograd" and own not in ("<lambda>", "partial"):
+            return own
+        return f"f({', '.join(parameter.name for parameter in parameters_of(self.like))})"
 
     @property
     def dtype(self) -> str:

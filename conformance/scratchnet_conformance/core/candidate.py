@@ -10,14 +10,16 @@ from typing import Any, Literal
 from scratchnet.errors import InputError
 from scratchnet.ops import Array
 
-from .arrays import to_numpy
+from .arrays import cast, to_numpy
+from .example import Example
 from .expected import Results, Stage
 from .variant import PROMOTION, Variants
 
 RAISE = dis.opmap["RAISE_VARARGS"]
 BreakageKind = Literal[
-    "exception", "contract", "mutation", "leftover-state", "dropped-batch", "mask", "drift"
-]
+    "exception", "contract", "mutation", "leftover-state", "dropped-batch", "mask", "drift",
+    "out-of-bounds", "dtype",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class Breakage(Exception):
         super().__init__(text)
         self.kind, self.text, self.stage, self.trace = kind, text, stage, trace
         self.refusal = False  # the code's own raise or assert statement
+
+
+class Crash(Exception):
+    """The user's code took its device down, so that no other example can be run."""
+
+    def __init__(self, example: Example, breakage: Breakage) -> None:
+        super().__init__(breakage.text)
+        self.example, self.breakage = example, breakage
 
 
 class AdapterError(InputError):
@@ -85,7 +95,7 @@ def snapshot(value: Any, what: object, stage: Stage, dtype: str) -> Array:
     """Python numbers take `dtype`."""
     if (array := to_numpy(value)) is None:
         raise unexpected(f"{what} is", value, "an array", stage)
-    return array if hasattr(value, "dtype") else array.astype(dtype)
+    return array if hasattr(value, "dtype") else cast(array.astype(float), dtype)
 
 
 def promotion(arrays: Iterable[Array], dtype: str) -> Variants:

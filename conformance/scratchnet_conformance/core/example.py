@@ -35,12 +35,16 @@ class Example:
     integers: Sequence[str] = ()  # handed over as int64, not as floats
     classes: int = 0  # of the labels, if there are any
     drop_rate: float | None = None  # the share of the output that the candidate zeroes at random
-    view: str = ""  # "columns" or "strided": how the arrays lie in memory
+    view: str = ""  # how the arrays lie in memory, such as "columns"
     rates: Sequence[float] = ()  # by step, where the candidate is told the rate
     spellings: dict[str, list[str]] = field(default_factory=dict)  # the candidate's, of options
     aliases: dict[str, str] = field(default_factory=dict)  # other names of tied parameters
     # Where a batch's inputs come in a tuple of their own, as many blanks. In a dict, its keys.
     packing: Sequence[str] = ()
+    # For torch code alone.
+    manner: Sequence[str] = ()  # how it is called, such as with a second backward
+    meanwhile: Sequence["Example"] = ()  # other calls, between its forward and its backward
+    output_dtypes: Sequence[str] = ()  # each empty where it is that of the inputs
 
     @property
     def size(self) -> int:

@@ -37,6 +37,9 @@ class Key(NamedTuple):
         return layer_of(self.name)
 
 
+OUTPUT = Key("forward", "output")
+
+
 @dataclass(frozen=True)
 class Expected:
     value: Array  # not finite where torch has no answer

@@ -1,11 +1,10 @@
 """Which of torch's options the user's function takes, and under what names."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from .call import Function
-
+Function = Callable[..., Any]
 # Other spellings of torch's names. A pair of words takes the two parts of a tuple.
 SPELLINGS: dict[str, list[tuple[str, ...]]] = {
     "lr": [("learning_rate",)],
@@ -41,7 +40,19 @@ def untried(keywords: Mapping[str, Any], passed: Collection[str], spellings: Any
     return [k for k, default in keywords.items() if k not in used and isinstance(default, plain)]
 
 
-def parameters_of(function: Function) -> list[inspect.Parameter]:
+def function_class(function: Function) -> Any:
+    """The `autograd.Function` whose `apply` this is, if any."""
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, type) and hasattr(owner, "setup_context") else None
+
+
+def parameters_of(function: Any) -> list[inspect.Parameter]:
+    if owner := function_class(function):
+        own = (kind for kind in owner.__mro__ if not kind.__module__.startswith("torch.autograd"))
+        takes_context = not any("setup_context" in vars(kind) for kind in own)
+        return parameters_of(owner.forward)[takes_context:]
+    if hasattr(function, "named_parameters"):
+        function = function.forward
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # a ufunc or other built-in

@@ -4,6 +4,7 @@ import numpy as np
 
 from scratchnet.ops import Array
 
+from .arrays import cast, handed
 from .variant import Variant, Variants
 
 WEIGHTS_IN_OUT = Variant("weights_in_out", "weights are stored as (in, out)", group="weights")
@@ -28,11 +29,11 @@ _ORDERS = {
 
 
 class Layout:
-    def __init__(self, variants: Variants) -> None:
+    def __init__(self, variants: Variants, dtype: str) -> None:
         orders = (_ORDERS[variant] for variant in variants if variant in _ORDERS)
         self.orders = {(parameter, len(order)): order for parameter, order in orders}
         self.bias_axis = 0 if BIAS_ROW in variants else 1 if BIAS_COLUMN in variants else None
-        self.one_hot = ONE_HOT in variants
+        self.one_hot, self.dtype = ONE_HOT in variants, dtype
 
     def give(self, array: Array, parameter: bool = False) -> Array:
         """Always a copy, so that the user's code cannot reach ours."""
@@ -40,12 +41,12 @@ class Layout:
             array = array.transpose(order)
         elif parameter and array.ndim == 1 and self.bias_axis is not None:
             array = np.expand_dims(array, self.bias_axis)
-        return array.copy()
+        return handed(array, self.dtype)
 
-    def give_labels(self, labels: Array, classes: int, dtype: str) -> Array:
+    def give_labels(self, labels: Array, classes: int) -> Array:
         if not self.one_hot:
             return labels.copy()
-        return self.give((labels[..., None] == np.arange(classes)).astype(dtype))
+        return self.give(cast(1.0 * (labels[..., None] == np.arange(classes)), self.dtype))
 
     def take(self, array: Array, axes: int, parameter: bool = False) -> Array:
         """`axes` is how many the array has in torch's layout."""

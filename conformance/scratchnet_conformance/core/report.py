@@ -17,7 +17,8 @@ CauseKind = Literal[
     "momentum", "memory-order", "integer", "lost-precision", "overflow", "option", "labels",
     "dropped-batch", "mutation", "leftover-state", "shape", "mask", "kink", "ties",
     "repeated-indices", "block", "rank", "broadcasting", "schedule", "accumulation", "zeros",
-    "threshold", "indexing", "convention",
+    "threshold", "indexing", "convention", "out-of-bounds", "unwritten", "needs-input-grad",
+    "dtype", "half-sum",
 ]  # fmt: skip
 
 

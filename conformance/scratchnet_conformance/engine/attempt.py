@@ -26,6 +26,7 @@ from ..core.expected import (
 from ..core.precision import Precision
 from ..core.statuses import TensorResult
 from ..core.variant import Variant
+from .bias import Leans, leans_of
 from .sharpness import decides, is_loose, surely_zero, tightened
 
 EVIDENCE_STEPS = 12  # how far a run goes on after its first wrong step
@@ -93,6 +94,7 @@ class Attempt:
     torch_side_off: str = ""
     notes: list[str] = field(default_factory=list)
     curves: dict[str, list[float]] = field(default_factory=dict)
+    leans: Leans = field(default_factory=dict)
 
     def follow(
         self, steps: Iterable[Step], reference: Reference, stop: int | None, evidence: int
@@ -149,6 +151,8 @@ class Attempt:
             if valid := {k: e for k, e in spans.items() if is_subgradient(*comparison.pair(k), e)}:
                 comparison, self.other_subgradient = _compared(step, expected | valid), True
         comparison = self._probed(comparison, expected, reference)
+        if self.precision.half and self.example.ordinary:
+            self.leans |= leans_of(self.example, step, expected, self.precision)
         # State that torch leaves as it is need not be given back.
         asked = (
             k

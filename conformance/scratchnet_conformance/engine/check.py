@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from ..core.call import Call
 from ..core.candidate import Step
 from ..core.example import Choices, Example
-from ..core.variant import Variant, Variants
+from ..core.precision import FLOAT32, Precision
+from ..core.variant import APPROXIMATE, HALF_SUMS, TF32, Variant, Variants
 from .attempt import EVIDENCE_STEPS, Attempt, Reference
 
 # Names each choice and lists its values, the simplest first. A function in place of the values
@@ -43,11 +45,26 @@ class Check(ABC):
     @abstractmethod
     def reference(self, example: Example) -> Reference: ...
 
+    @cached_property
+    def precision(self) -> Precision:
+        """The call's, under the conventions in force."""
+        own, variants = self.call.precision, self.variants
+        return replace(
+            own,
+            half_sums=own.half and HALF_SUMS in variants,
+            tf32=own.name == FLOAT32.name and TF32 in variants,
+            approximate=APPROXIMATE in variants,
+        )
+
     def plan(self) -> Plan:
         return Plan((), self.space)
 
     def under(self, *more: Variant) -> Self:
         return replace(self, variants=self.variants + more)
+
+    def widened(self) -> Self:
+        """The same check in float32."""
+        return replace(self, call=replace(self.call, precision=FLOAT32))
 
     def run(self, example: Example) -> Iterator[Step]:
         return self.candidate(self.call, self.variants, example)
@@ -59,7 +76,7 @@ class Check(ABC):
         stop: int | None = None,
         evidence: int = EVIDENCE_STEPS,
     ) -> Attempt:
-        attempt = Attempt(example, self.call.precision)
+        attempt = Attempt(example, self.precision)
         attempt.follow(self.run(example), reference or self.reference(example), stop, evidence)
         attempt.needs -= {*self.variants}
         return attempt

@@ -9,6 +9,7 @@ from ..core.example import Choices, is_ordinary
 from ..core.expected import Key
 from ..core.statuses import TensorResult
 from .attempt import Attempt, merge
+from .bias import Biases
 from .check import Check, Plan
 
 DECISIVE_EXAMPLES = 5
@@ -55,12 +56,14 @@ class Survey:
     other_subgradient: bool = False
     torch_side_off: str = ""
     curves: dict[str, list[float]] = field(default_factory=dict)
+    biases: Biases = field(default_factory=Biases)
 
     def add(self, attempt: Attempt) -> bool:
         self.examples += bool(attempt.tensors or attempt.failed or attempt.ended_early)
         self.limits |= dict.fromkeys(attempt.limits)
         self.ended_early = attempt if attempt.ended_early else self.ended_early
         self.steps += attempt.steps
+        self.biases.leans |= attempt.leans
         merge(self.tensors, attempt.tensors)
         self.notes |= dict.fromkeys(attempt.notes)
         self.other_subgradient |= attempt.other_subgradient

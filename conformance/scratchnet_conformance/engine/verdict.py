@@ -9,6 +9,7 @@ from scratchnet.ops import Array
 
 from ..core.candidate import BreakageKind
 from ..core.expected import STAGES, Expected, Key, shares
+from ..core.precision import PRECISIONS
 from ..core.report import Cause, Element, Place, Report
 from ..core.statuses import TensorResult, listed
 from .attempt import Attempt, merge
@@ -16,6 +17,7 @@ from .check import Plan
 from .survey import Survey
 
 PICTURE = (24, 48)
+OUTRANKING = ("mutation", "leftover-state", "out-of-bounds", "dtype")  # wrong numbers follow
 # Causes that are seen directly, and need no fitting.
 SEEN: dict[BreakageKind, Cause] = {
     cause.kind: cause  # type: ignore[misc]
@@ -24,6 +26,8 @@ SEEN: dict[BreakageKind, Cause] = {
         Cause(
             "leftover-state", "state left over from the last call, such as a gradient never reset"
         ),
+        Cause("out-of-bounds", "a store that no mask keeps inside its tensor, or a wrong stride"),
+        Cause("dtype", "a cast that is missing, or an output that is allocated in a fixed dtype"),
         Cause("dropped-batch", "a loop that skips a batch, such as a short last one"),
         Cause("mask", "a mask that is not drawn once, element by element with probability p"),
     )
@@ -49,6 +53,11 @@ def conclude(survey: Survey, report: Report) -> None:
     ]
     if survey.failures:
         report.verdict = "fault"
+    elif biases := survey.biases.found():
+        for bias in biases:
+            survey.tensors[bias.key].status = "wrong"
+        report.verdict, report.headline, report.stage = "fault", biases[0].text, biases[0].key.stage
+        report.fails_on = "Each element could be rounding, but rounding does not lean one way."
     elif early := survey.ended_early:
         report.headline = (
             f"torch's own loss is NaN or out of range at step {early.steps + 1} of "
@@ -63,6 +72,8 @@ def conclude(survey: Survey, report: Report) -> None:
     else:
         plan = survey.plan or Plan((), {})
         report.covered, report.limits = plan.covered(), [*plan.limits, *survey.limits]
+        if (factor := survey.biases.visible()) < 0.1:
+            report.covered.append(f"a factor of 1 + {factor:.2g} on any tensor, by averaging")
         report.verdict, report.headline = "pass", coverage(report)
 
 
@@ -77,7 +88,7 @@ def _advice(loose: list[Key], survey: Survey, report: Report) -> str:
         steps += ["start from smaller weights, or use batches that do not saturate the model"]
     else:
         steps += ["give inputs that do not saturate it, or check its layers singly"]
-    steps += ["check in float64"] * (report.dtype != "float64")
+    steps += [f"check in {PRECISIONS[report.dtype].wider}"] * (report.dtype != "float64")
     seen = seen if furthest.error else "No error was seen there."
     return f"{seen} To decide, {'; or '.join(steps)}."
 
@@ -126,7 +137,7 @@ def worst_element(key: Key, yours: Array, expected: Expected) -> Element | None:
 
 def locate(attempt: Attempt, report: Report) -> None:
     breakage, key = attempt.breakage, attempt.culprit
-    if key and not (breakage and breakage.kind in ("mutation", "leftover-state")):
+    if key and not (breakage and breakage.kind in OUTRANKING):
         yours, expected = attempt.pair
         report.step, report.stage = attempt.failing[0].step.number, key.stage
         report.element = worst_element(key, yours, expected)

@@ -10,7 +10,7 @@ import numpy as np
 from scratchnet.errors import InputError
 
 from ..core.expected import agrees, shares
-from ..core.precision import PRECISIONS
+from ..core.precision import FULL, PRECISIONS
 from ..core.variant import Variant, compatible
 from ..engine.attempt import Attempt
 from ..engine.survey import Survey, survey
@@ -20,7 +20,7 @@ MOST_AT_ONCE = 4
 BEAM = 3
 ROUNDS = 4
 TELLING = 8  # failures, of which a convention must account for one
-MACHINE_EPS = [precision.eps for precision in PRECISIONS.values()]
+MACHINE_EPS = [PRECISIONS[name].eps for name in FULL]
 
 
 def solve(residual: Callable[[float], float], span: tuple[float, float]) -> Iterator[float]:

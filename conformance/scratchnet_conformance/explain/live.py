@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import cycle, islice
@@ -81,6 +81,14 @@ class LiveCheck(Check):
 
     def place(self, evidence: Evidence) -> Place | None:
         """In which layer the fault lies, if the reference has layers."""
+        return None
+
+    def averaged(self) -> list[Example]:
+        """Enough to show a bias in half precision."""
+        return []
+
+    def layer_in(self, some: Sequence[Example]) -> Place | None:
+        """The layer that differs on these examples, if the candidate's layers can be run alone."""
         return None
 
     def where(self, evidence: Evidence) -> str:

@@ -53,6 +53,8 @@ def single_precision(evidence: Evidence) -> Cause | None:
 
 def half_precision(evidence: Evidence) -> Cause | None:
     """A wrong formula gives much the same error on slightly other numbers. Rounding does not."""
+    if evidence.check.precision.half:
+        return None
     rng, pairs = np.random.default_rng(0), []
     distances = [distance(sample.yours, sample.expected) for sample in samples_of(evidence)]
     if not (distances and HALF[0] < (typical := float(np.median(distances))) < HALF[1]):

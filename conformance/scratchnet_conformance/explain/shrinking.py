@@ -14,6 +14,7 @@ from .live import LiveCheck
 
 RESEEDS = 3  # a smaller example holds other numbers, so each gets a few tries
 BUDGET = 600  # of work
+PROBES_WEIGH = 4  # on tiny arrays, where each operator costs the same
 
 
 def _manner(attempt: Attempt) -> Any:
@@ -37,7 +38,7 @@ def shrunk(check: LiveCheck, failure: Attempt, space: Space) -> Attempt:
                 attempt = check.attempt(check.example({**choices, "seed": seed}), evidence=0)
             except InputError:  # torch takes no such example
                 return None
-            work += attempt.work
+            work += attempt.work + PROBES_WEIGH * attempt.probing
             if _manner(attempt) == _manner(failure):
                 return attempt
         return None

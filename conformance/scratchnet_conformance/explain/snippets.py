@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.arrays import to_numpy
 from ..core.call import Call
+from ..core.keywords import function_class
 
 SHOWN_ELEMENTS = 24
 MOST_SPELT_OUT = 400
@@ -40,6 +41,8 @@ class _Source:
 
     def function(self, value: Any, role: str) -> str:
         """By its own name, imported if it can be; otherwise by the role that it plays."""
+        if owner := function_class(value):
+            return f"{name}.apply" if (name := self.function(owner, "")) else role
         name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
         module = "numpy" if isinstance(value, np.ufunc) else module
         module = "torch.nn.functional" if module == "torch._C._nn" else module
@@ -94,7 +97,9 @@ def snippet(call: Call, accept: list[str], example: Any) -> str:
     if not example:  # too large or too random to spell out: give it again, or draw it again
         details |= {"seed": call.seed, "profile": call.profile.name}
         arguments += ["example=example"] * ("example" in call.details)
-    details["dtype"] = None if call.dtype == "float64" else call.dtype
+    details["dtype"] = (
+        None if call.dtype == "float64" and call.name != "check_autograd" else call.dtype
+    )
     details |= {"device": None if call.device == "cpu" else call.device, "accept": accept or None}
     for key, value in ((key, value) for key, value in details.items() if value is not None):
         arguments.append(

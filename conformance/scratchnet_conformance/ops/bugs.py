@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..core.example import Example
-from ..core.expected import Expected, Key
+from ..core.expected import OUTPUT, Expected, Key
 from ..core.variant import Variant
 from ..explain.diagnosis import Explanation
-from .candidate import OUTPUT
 from .planter import Planter
 from .posing import Posed
 from .row import Row

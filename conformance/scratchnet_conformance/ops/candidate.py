@@ -13,12 +13,10 @@ from ..core.arrays import viewed
 from ..core.call import Call
 from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
 from ..core.example import Example
-from ..core.expected import Key, Results, Stage
+from ..core.expected import OUTPUT, Key, Results, Stage
 from ..core.layout import Layout
 from ..core.variant import FIXED_MASK, Variants
 from . import masks
-
-OUTPUT = Key("forward", "output")
 
 
 def output_keys(count: int) -> list[Key]:
@@ -37,7 +35,7 @@ def _contents(array: Array) -> object:
 class Candidate:
     def __init__(self, call: Call, variants: Variants, example: Example) -> None:
         self.call, self.variants, self.example = call, variants, example
-        self.layout = Layout(variants)
+        self.layout = Layout(variants, call.dtype)
         self.lent: list[tuple[str, Array, Any]] = []  # each array handed over, and what it held
         self.results: Results = {}
 
@@ -46,7 +44,7 @@ class Candidate:
         if not isinstance(array, np.ndarray):
             return array
         if example.classes and array.dtype.kind == "i":
-            array = self.layout.give_labels(array, example.classes, self.call.dtype)
+            array = self.layout.give_labels(array, example.classes)
         else:
             array = array.astype(np.int64) if name in example.integers else array
             array = viewed(self.layout.give(array, name in example.parameters), example.view)
@@ -99,17 +97,11 @@ class Candidate:
             if gradient is not None
         }
 
-    def _mask(self, cache: Any, rate: float) -> tuple[Array, bool]:
-        """Where the input is zero only the gradient shows it. Also whether the next is the same."""
-        (name, x), g = next(iter(self.example.inputs.items())), self.example.upstream[0]
-        gradient = self.results.get(Key("backward", name), g)
-        shown = np.where(x == 0, gradient if gradient.shape == g.shape else g, self.results[OUTPUT])
-        kept = masks.completed(shown != 0, (x == 0) & (g == 0), rate)
+    def _again(self, cache: Any) -> Array:
         other = Candidate(self.call, self.variants, self.example)
-        again = getattr(self.call.functions["forward"], "again", None)  # on layer()'s same object
+        again = getattr(self.call.first, "again", None)  # on layer()'s same object
         other.forward(again and partial(again, cache))
-        second = np.resize(other.results[OUTPUT], x.shape) != 0
-        return kept, masks.too_alike(kept[x != 0], second[x != 0], rate)
+        return other.results[OUTPUT]
 
     def steps(self) -> Iterator[Step]:
         """What it gave before it broke is judged too."""
@@ -128,7 +120,7 @@ class Candidate:
             except Breakage:
                 notes.append("a second backward on one cache raises, so it was not compared.")
             if example.drop_rate is not None:
-                kept, fixed = self._mask(cache, example.drop_rate)
+                kept, fixed = masks.recovered(example, results, self._again(cache))
                 breakage = breakage or masks.flaw_of(kept, example.drop_rate)
         needs = promotion(() if example.integers else results.values(), self.call.dtype)
         needs += (FIXED_MASK,) * (fixed and not breakage)

@@ -19,7 +19,7 @@ from ..engine.attempt import Attempt
 from ..explain import factors, noise
 from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom, diagnose
 from ..explain.live import LiveCheck, fresh_count
-from . import bugs, chain, dependence, graph_faults, last_resorts, locality, symptoms
+from . import bugs, chain, dependence, graph_faults, half_causes, last_resorts, locality, symptoms
 from .examples import lengths_in, roomy
 from .planter import Planter
 from .posing import Posed
@@ -171,6 +171,11 @@ class Causes:
         evidence, failure = self.evidence, self.evidence.failure
         values = (failure.example.inputs | failure.example.options).values()
         masked = any(getattr(value, "dtype", "") == "bool" for value in values)
+        if evidence.check.precision.half and evidence.key:
+            yield from (
+                partial(half_causes.long_sum, self.check),
+                half_causes.lost_digits(evidence),
+            )
         if failure.deep and evidence.key:  # its layers have had their turn
             yield from (self._factor, *noise.NARROWER_TYPES[:1])
             return
@@ -184,7 +189,7 @@ class Causes:
         else:
             yield from self._of_numbers(self._planter(evidence), failure.example.choices, masked)
         form = evidence.smallest.example.choices.get("form")
-        for feature in (feature for feature in self.posed.features if form in feature.forms):
+        for feature in (f for f in self.posed.features if form in f.forms and not f.text):
             text = f"the code takes {feature.name}, but only in part: it is wrong with {form}"
             yield Symptom(feature.cause, text, partial(self._cured_by, {"form": ""}))
         yield from [*symptoms.of_masks(evidence)][1:] if masked else ()

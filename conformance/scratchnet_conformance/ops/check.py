@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..core.candidate import AdapterError
 from ..core.example import Choices, Example, kind_of
 from ..core.keywords import declared, takes_any_keyword, untried
 from ..core.layout import ONE_HOT
+from ..core.precision import FLOAT32
 from ..core.report import Place, Report, Undecidable
 from ..core.variant import Variant, changed, options_of
 from ..engine.attempt import Attempt, Reference
@@ -29,7 +30,7 @@ from ..explain.snippets import MOST_SPELT_OUT, show
 from ..oracle.reading import torchs_own_miss
 from . import candidate, examples, fill, locality
 from .causes import Causes
-from .features import IGNORED
+from .features import IGNORED, Feature
 from .layers.locating import place_in
 from .layers.model import Case, Model
 from .long_axes import BLOCKS
@@ -43,6 +44,8 @@ from .witness import witness
 
 CONVENTIONS = tuple(convention for row in OPS.values() for convention in row.conventions)
 AFFORDABLE = 0.01  # the counted seconds of a model's forward, beyond which it gets fewer examples
+AVERAGED = (24, 48)  # the fewest and most examples that are there to show a bias
+PROBED = DECISIVE_EXAMPLES + 1
 MOST_SHOWN_WEIGHTS = 4
 PLAIN_KINDS = ("ordinary", *fill.KINKS)
 
@@ -53,9 +56,13 @@ class OpCheck(LiveCheck):
     loose: bool = False  # the worst case may be, so probes stand by
 
     @classmethod
-    def of(cls, call: Call, device: Any) -> "OpCheck":
-        check = cls._posed(call, device, pose(call))
-        posed, forward = check.posed, call.functions["forward"]
+    def _pose(cls, call: Call) -> Posed:
+        return pose(call)
+
+    @classmethod
+    def of(cls, call: Call, device: Any) -> Self:
+        check = cls._posed(call, device, cls._pose(call))
+        posed, forward = check.posed, call.first
         if takes_any_keyword(forward) and posed.name:
             read = tuple(k for k in posed.row.keywords if k not in posed.pinned and check._reads(k))
             posed = replace(posed, varied=read, passed=tuple(dict.fromkeys(read + posed.passed)))
@@ -64,28 +71,30 @@ class OpCheck(LiveCheck):
             logits = check.op.takes_logits(check._at(examples.roomy(posed)))
             posed = replace(posed, row=replace(posed.row, logits=logits))
         check = check if posed is check.posed else cls._posed(call, device, posed)
-        if posed.name:  # for one op the worst case is near enough
+        if posed.name and not call.precision.half:  # for one op the worst case is near enough
             return check
         return replace(check, loose=True) if check.given else check._for_depth()
 
-    def _for_depth(self) -> "OpCheck":
+    def _for_depth(self) -> Self:
         """Where the worst case is loose, some examples are probed, and dear ones are fewer."""
         roomy = examples.roomy(self.posed)
         try:
             expected = self.op.expected(example := self._at(roomy))
         except (InputError, Undecidable):  # the first attempt reports it
             return self
-        if not loose_among(expected, self.call.precision.sharp):
+        if not loose_among(expected, self.precision.sharp):
             return self
         share = min(AFFORDABLE / self.op.cost(example), 1)
         kinds = (
             self.corners if share > 0.2 else [c for c in self.corners if kind_of(c) in PLAIN_KINDS]
         )
-        corners = [*[roomy | {"closely": True}] * (DECISIVE_EXAMPLES + 1), *kinds]
+        # In half precision, enough elements for some to stand well clear of their noise.
+        probed = examples.sizeable(self.posed, PROBED) if self.precision.half else [roomy] * PROBED
+        corners = [*({**choices, "closely": True} for choices in probed), *kinds]
         return replace(self, corners=corners, count=math.ceil(self.count * share), loose=True)
 
     @classmethod
-    def _posed(cls, call: Call, device: Any, posed: Posed) -> "OpCheck":
+    def _posed(cls, call: Call, device: Any, posed: Posed) -> Self:
         search = examples.corners(posed), examples.space_of(posed), call.profile.op_examples
         return cls(call, candidate.run, *search, device, posed.row.conventions, posed)
 
@@ -107,7 +116,7 @@ class OpCheck(LiveCheck):
 
     @cached_property
     def op(self) -> TorchOp:
-        return TorchOp(self.row.twin, self.posed.outputs, self.call.precision, self.device)
+        return TorchOp(self.row.twin, self.posed.outputs, self.precision, self.device)
 
     @property
     def plainer(self) -> dict[str, Any]:
@@ -121,30 +130,37 @@ class OpCheck(LiveCheck):
         answer = self.row.predict or self.op.expected
         at_kinks = partial(self.op.at_kinks, example)
         plain = Reference(lambda step: answer(example), lambda step: at_kinks(step.results))
-        if not self.loose or self.row.predict or kind_of(example.choices) in fill.EXTREME:
+        extreme = kind_of(example.choices) in fill.EXTREME
+        if not self.loose or self.row.predict or extreme or example.drop_rate is not None:
             return plain
         return plain._replace(
             probes=lambda step, torchs: self.op.probed(example, step.results, torchs),
             closely=lambda step: bool(self.given or example.choices.get("closely")),
         )
 
+    @property
+    def features(self) -> list[Feature]:
+        # A one-hot row cannot say -100.
+        return [f for f in self.posed.features if ONE_HOT not in self.variants or f.name != IGNORED]
+
+    def cost(self, example: Example) -> float:
+        return self.op.cost(example) + candidates_cost(self.run(example))
+
     def plan(self) -> Plan:
         def cost(choices: Choices) -> float:
             try:
-                example = self._at(choices)
-                return self.op.cost(example) + candidates_cost(self.run(example))
+                return self.cost(self._at(choices))
             except InputError:  # torch takes no such size
                 return 0.0
 
-        # A one-hot row cannot say -100.
-        features = [
-            f for f in self.posed.features if ONE_HOT not in self.variants or f.name != IGNORED
-        ]
-        planner = Planner(self.posed, features, lambda c: self.tried(*completed(self, [c])), cost)
+        averaged = min(max(self.count, AVERAGED[0]), AVERAGED[1]) * self.precision.half
+        planner = Planner(
+            self.posed, self.features, lambda c: self.tried(*completed(self, [c])), cost, averaged
+        )
         return planner.plan(self.space, self.call.profile)
 
     def tried(self, choices: Choices) -> Attempt:
-        form, skipped = choices.get("form"), Attempt(Example({}, {}), self.call.precision)
+        form, skipped = choices.get("form"), Attempt(Example({}, {}), self.precision)
         try:
             attempt = super().tried(choices)
         except (InputError, Undecidable) as error:
@@ -152,12 +168,13 @@ class OpCheck(LiveCheck):
                 raise
             return skipped  # it was our idea, and torch does not take it
         if form and self.posed.forms[form].declined(attempt):
-            return replace(skipped, limits=[form])
+            whole = (f.name for f in self.posed.more_features if form in f.forms)
+            return replace(skipped, limits=[next(whole, form)])
         if form and self.posed.forms[form].hidden:
             expected = self.op.expected(attempt.example).items()
             if not all(np.all(e.value < np.inf) for _, e in expected):
                 return skipped  # so much is hidden that the function has no value
-        if self.device.type == "cuda" and self.call.precision.name != "float64":
+        if self.device.type == "cuda" and self.precision == FLOAT32:
             own, example = self.op.plain(attempt.example), attempt.example
             miss = partial(torchs_own_miss, own, dtype=self.call.dtype, device=self.device)
             if miss(self.op.expected(example)):
@@ -200,6 +217,9 @@ class OpCheck(LiveCheck):
         model = Model(self.call, module, self.op, cases, lambda e: next(self.run(e)).results)
         return place_in(model, {}, {})
 
+    def averaged(self) -> list[Example]:
+        return [*map(self.example, completed(self, examples.sizeable(self.posed, AVERAGED[0])))]
+
     def where(self, evidence: Evidence) -> str:
         return locality.where(self.posed, evidence)
 
@@ -211,7 +231,7 @@ class OpCheck(LiveCheck):
 
     def describe(self, attempt: Attempt, survey: Survey, report: Report) -> dict[str, Any] | None:
         example, found = attempt.example, survey.leading or attempt
-        if found.failing:
+        if found.failing and not self.precision.half:
             report.witness = witness(self, found if found.example.ordinary else attempt)
         spelt = self.spelt(example)
         hidden = self.posed.weights if len(self.posed.weights) > MOST_SHOWN_WEIGHTS else ()
@@ -251,7 +271,7 @@ class OpCheck(LiveCheck):
         return [*posed.varied], list(dict.fromkeys([*fixed, *posed.pinned]))
 
     def notes(self, passed: bool) -> Iterator[str]:
-        keywords = declared(self.call.functions["forward"], len(self.row.inputs))
+        keywords = declared(self.call.first, len(self.row.inputs))
         inputs = [item.name for item in OPS.get(self.posed.name or "", self.row).inputs]
         if unvaried := untried(keywords, [*self.posed.passed, *inputs], self.posed.spellings):
             yield f"not varied, as torch has no such name: {', '.join(unvaried)}."
@@ -270,4 +290,5 @@ class OpCheck(LiveCheck):
     def recordable(self) -> list[Example]:
         kinds = ["ordinary"] if self.given else [*fill.KINDS, *["ordinary"] * 3]
         drawn = zip(sample(self.space, self.call.seed, len(kinds)), kinds)
-        return [self.example({**chosen, "kind": kind, "stretch": ()}) for chosen, kind in drawn]
+        some = [self.example({**chosen, "kind": kind, "stretch": ()}) for chosen, kind in drawn]
+        return some + (self.averaged() if self.precision.half and not self.given else [])

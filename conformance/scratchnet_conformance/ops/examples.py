@@ -10,10 +10,11 @@ from numpy.random import Generator
 from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
 
-from ..core.arrays import cast
+from ..core.arrays import cast, fitted
 from ..core.example import Choices, Example, kind_of
+from ..core.precision import Precision
 from ..engine.check import Space
-from . import fill
+from . import fill, long_sums
 from .features import Form
 from .inputs import Input, free_axes, size_of
 from .posing import MAX_ELEMENTS, Posed
@@ -22,7 +23,8 @@ from .torch_op import TorchOp
 
 USUALLY = 4  # examples with short axes for each with a long one, and likewise without a feature
 FREE = ("real", "root")  # inputs that stay valid whatever their values
-_VIEWS = ("columns", "strided")
+VIEWS = ("columns", "strided")
+SIZEABLE = 300  # elements
 Stretch = tuple[str, int]
 
 
@@ -84,6 +86,18 @@ def tiny(posed: Posed, *stretch: Stretch) -> dict[str, Any]:
     return _sized(posed, [2]) | {"stretch": stretch}
 
 
+def sizeable(posed: Posed, count: int) -> list[Choices]:
+    """Ordinary examples with so many elements that their rounding averages out."""
+    most = max(sum(axis in posed.free for axis in item.axes) for item in posed.row.inputs)
+    side = max(min(round(SIZEABLE ** (1 / max(most, 1))), 20), 3)
+    rng = np.random.default_rng(0)
+    sizes = (
+        {f"size {a}": side + int(rng.integers(side // 2 + 1)) for a in posed.free}
+        for _ in range(count)
+    )
+    return [roomy(posed, False) | chosen for chosen in sizes]
+
+
 def alone(posed: Posed) -> list[dict[str, Any]]:
     """Each value of each option. A mask that is an option comes in each pattern."""
     space = _option_space(posed)
@@ -96,7 +110,7 @@ def corners(posed: Posed) -> list[Choices]:
     """Each kind of numbers, and each option alone, plain and extreme."""
     kinds = ("ordinary", "huge values", "tiny values", "whole numbers")
     chosen: list[Choices] = [{"kind": kind} for kind in fill.KINDS]
-    chosen += [{"kind": fill.VIEWS, "view": view} for view in _VIEWS]
+    chosen += [{"kind": fill.VIEWS, "view": view} for view in VIEWS]
     chosen += [option | {"kind": kind} for option in alone(posed) for kind in kinds]
     chosen += [roomy(posed, False), *(tiny(posed) | {"kind": kind} for kind in fill.KINKS)]
     return [{**roomy(posed), "all awkward": True, **corner} for corner in chosen]
@@ -122,7 +136,9 @@ def _array(item: Input, sizes: Sizes, rng: Generator, choices: Choices) -> Array
     return fill.filled(rng, item.shape(sizes), item.kind, choices)
 
 
-def _drawn(posed: Posed, row: Row, options: Options, choices: Choices) -> dict[str, Array]:
+def _drawn(
+    posed: Posed, row: Row, options: Options, choices: Choices, precision: Precision
+) -> dict[str, Array]:
     rng, sizes = np.random.default_rng(choices["seed"]), sizes_of(choices)
     row.settle(sizes, options)
     inputs: dict[str, Array] = {}
@@ -138,6 +154,8 @@ def _drawn(posed: Posed, row: Row, options: Options, choices: Choices) -> dict[s
             )
         if first is not None and first.dtype.kind == "f" and item.kind == "real":
             array = fill.beside(rng, array, first, kind_of(choices))
+        if item.kind in (*FREE, "positive"):
+            array = fitted(long_sums.shaped(array, choices, precision), precision)
         inputs[item.name] = fill.plainer(array, choices.get(f"plain {item.name}"))
     for extra in (extra for extra in row.extras if options.get(extra.name) is True):
         options[extra.name] = _array(extra, sizes, rng, plain)
@@ -163,8 +181,9 @@ def _given(posed: Posed, row: Row, options: Options, given: Any) -> dict[str, Ar
 
     given = {posed.own_names.get(key, key): value for key, value in given.items()}
     for key in given:
-        parts = [*(item.name for item in row.inputs), *posed.varied, "upstream", "view"]
+        parts = [*(item.name for item in row.inputs), *posed.varied, "upstream", "view", "form"]
         require_known(key, parts, "part of the example")
+    require_known(given.get("form", ""), ["", *posed.forms], "form")
     options |= {name: given[name] for name in posed.varied if name in given}
     for extra in (extra for extra in row.extras if extra.name in posed.varied):
         options[extra.name] = None if given.get(extra.name) is None else array(extra)
@@ -176,18 +195,21 @@ def build(
 ) -> Example:
     """`row` is the posed one under the conventions in force, which set the `constants`."""
     dtype, kind = op.precision.name, kind_of(choices)
-    form = posed.forms.get(choices.get("form", ""))
+    form = posed.forms.get((given or choices).get("form", ""))
     row, form = form.of(row) if form else row, form or Form()
     options = {name: row.options[name][0] for name in row.required} | constants
     options |= {k: row.keywords[k][0] if given else choices[k] for k in posed.varied}
     options |= {**form.options, **posed.pinned}
-    inputs = _given(posed, row, options, given) if given else _drawn(posed, row, options, choices)
+    if given:
+        inputs = _given(posed, row, options, given)
+    else:
+        inputs = _drawn(posed, row, options, choices, op.precision)
     if form.hidden:
         name, *others = inputs
         labels = next((inputs[other] for other in others if inputs[other].dtype.kind == "i"), None)
         inputs[name] = fill.hiding(choices["seed"], inputs[name], form.hidden, labels)
     present = [*row.inputs, *(e for e in row.extras if options.get(e.name) is not None)]
-    view = choices.get("view", _VIEWS[choices["seed"] % 2]) * (kind == fill.VIEWS)
+    view = choices.get("view", VIEWS[choices["seed"] % 2]) * (kind == fill.VIEWS)
     example = Example(
         {name: cast(array, dtype) for name, array in inputs.items()},
         {name: cast(value, dtype) for name, value in options.items()},
@@ -205,8 +227,12 @@ def build(
         upstream = own if type(own) is tuple else [own]
     else:
         rng, how = np.random.default_rng(choices["seed"] + 1), choices.get("plain upstream")
-        upstream = [fill.plainer(fill.upstream(rng, s, kind), how) for s in op.shapes(example)]
+        drawn = (fill.upstream(rng, shape, kind) for shape in op.shapes(example))
+        drawn = (
+            fitted(long_sums.shaped(g, choices, op.precision, True), op.precision) for g in drawn
+        )
+        upstream = [fill.plainer(g, how) for g in drawn]
     try:
-        return replace(example, batches=[[np.array(g, dtype) for g in upstream]])
+        return replace(example, batches=[[cast(np.array(g, float), dtype) for g in upstream]])
     except (TypeError, ValueError):
         raise InputError("example= needs an array of numbers for 'upstream'") from None

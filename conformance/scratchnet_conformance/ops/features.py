@@ -25,9 +25,12 @@ class Form:
     options: Mapping[str, Any] = field(default_factory=dict)
     hidden: str = ""  # where the first input holds -inf
     forward_decides: bool = False  # whether the code supports it, example by example
+    view: str = ""
+    manner: tuple[str, ...] = ()
+    owed: bool = False  # no caller can avoid it, so the code may not refuse it
 
     def declined(self, attempt: Attempt) -> bool:
-        refused = attempt.breakage is not None and attempt.breakage.refusal
+        refused = attempt.breakage is not None and attempt.breakage.refusal and not self.owed
         return refused or (self.forward_decides and not _forward_right(attempt))
 
     def of(self, row: Row) -> Row:
@@ -42,6 +45,7 @@ class Feature:
     # Code means to support the feature if it shows so on every form of one of these groups.
     gates: tuple[tuple[str, ...], ...] = ()
     shown_by: Callable[[Attempt], bool] = lambda attempt: not attempt.failed
+    text: str = ""  # the cause, if it has words of its own
 
 
 def _wrong(attempt: Attempt) -> dict[Any, bool]:

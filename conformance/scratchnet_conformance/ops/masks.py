@@ -7,6 +7,8 @@ import numpy as np
 from scratchnet.ops import Array
 
 from ..core.candidate import Breakage
+from ..core.example import Example
+from ..core.expected import OUTPUT, Key, Results
 
 # A sound mask is this surprising, in nats, less than once in 10¹² examples.
 SURPRISE = 30.0
@@ -26,6 +28,16 @@ def completed(kept: Array, unseen: Array, rate: float) -> Array:
 
 def too_alike(one: Array, other: Array, rate: float) -> bool:
     return _surprising((one == other).sum(), one.size, rate**2 + (1 - rate) ** 2)
+
+
+def recovered(example: Example, results: Results, second: Array) -> tuple[Array, bool]:
+    """The mask, and whether a second output has the same. At a 0 only the gradient shows it."""
+    (name, x), g, rate = next(iter(example.inputs.items())), example.upstream[0], example.drop_rate
+    gradient = results.get(Key("backward", name), g)
+    shown = np.where(x == 0, gradient if gradient.shape == g.shape else g, results[OUTPUT])
+    assert rate is not None
+    kept = completed(shown != 0, (x == 0) & (g == 0), rate)
+    return kept, too_alike(kept[x != 0], np.resize(second, x.shape)[x != 0] != 0, rate)
 
 
 def flaw_of(kept: Array, rate: float) -> Breakage | None:

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 from ..core.example import Choices
 from ..core.profile import Profile
 from ..engine.attempt import Attempt
 from ..engine.check import Plan
-from . import examples
+from . import examples, long_sums
 from .features import Feature
 from .long_axes import LongAxes
 from .posing import Posed
@@ -22,6 +21,7 @@ class Planner:
     features: list[Feature]
     tried: Callable[[Choices], Attempt]
     cost: Callable[[Choices], float]
+    averaged: int  # in half precision, how many examples to test for a bias
 
     def _trials(self, feature: Feature, gate: tuple[str, ...]) -> Iterator[Attempt]:
         posed = self.posed
@@ -46,14 +46,21 @@ class Planner:
         posed, long = self.posed, LongAxes(self.posed, profile, self.cost)
         support = {feature.name: self._supports(feature) for feature in self.features}
         forms = [form for f in self.features if support[f.name] for form in f.forms]
+        any_option = {form for feature in posed.more_features for form in feature.forms}
         corners: list[Choices] = []
         for form in forms:
             roomy = examples.roomy(posed) | {"form": form}
-            corners += [roomy | option for option in ({}, *examples.alone(posed))]
+            options = [] if form in any_option else examples.alone(posed)
+            corners += [roomy | option for option in ({}, *options)]
             axis = posed.row.inputs[0].axes[-1]
             if posed.forms[form].hidden and axis in posed.free:  # whole blocks of -inf
                 sizes = {long.longest(axis, 200), long.longest(axis)}
                 corners += [examples.tiny(posed, (axis, n)) | {"form": form} for n in sorted(sizes)]
+        for axis in posed.free if self.averaged else ():
+            lengths = sorted({long.longest(axis, 100), long.longest(axis)})
+            for kind, length in product(long_sums.KINDS, lengths):
+                corners.append(examples.tiny(posed, (axis, length)) | {"kind": kind})
+        corners += examples.sizeable(posed, self.averaged)
         # Drawn examples have longer other axes than those whose cost is known.
         stretches = dict.fromkeys(
             s for s in space["stretch"] if s and long.affords(s[0][0], 8 * s[0][1])
@@ -70,9 +77,13 @@ class Planner:
             inputs = (item for item in posed.row.inputs if item.name not in posed.weights)
             shapes = ", ".join(f"({','.join(item.axes)})" for item in inputs)
             sizes = ", ".join(f"{axis} to {size:,}" for axis, size in largest.items())
-            return [shapes + f" with {sizes}" * bool(sizes), *sorted(filter(support.get, support))]
+            supported = (name for name in support if support[name] and name not in refused)
+            return [shapes + f" with {sizes}" * bool(sizes), *sorted(supported)]
 
-        everything = [*long.corners(), *corners]
-        return Plan(
-            everything, {**space, **wider}, covered, limits, partial(long.tried, self.tried)
-        )
+        def tried(choices: Choices) -> Attempt | None:
+            attempt = long.tried(self.tried, choices)
+            refused.update(attempt.limits if attempt else ())
+            return attempt
+
+        refused: set[str] = set()
+        return Plan([*long.corners(), *corners], {**space, **wider}, covered, limits, tried)

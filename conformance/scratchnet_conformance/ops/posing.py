@@ -41,6 +41,7 @@ class Posed:
     spellings: dict[str, list[str]] = field(default_factory=dict)
     own_names: dict[str, str] = field(default_factory=dict)  # the forward's, for a row's inputs
     module: nn.Module | None = None  # the copy that the twin calls
+    more_features: tuple[Feature, ...] = ()  # of this kind of check
 
     @cached_property
     def free(self) -> list[str]:
@@ -48,7 +49,7 @@ class Posed:
 
     @cached_property
     def features(self) -> list[Feature]:
-        return list(features_of(self.row, self.varied, self.pinned))
+        return [*features_of(self.row, self.varied, self.pinned), *self.more_features]
 
     @cached_property
     def forms(self) -> dict[str, Form]:
@@ -119,9 +120,9 @@ def _known(name: str, call: Call) -> Posed:
         short = [size for size in row.short if size**rank <= MOST_WHEN_SHORT]
         row = replace(row, settle=_settling(row, inputs), short=short)
         return Posed(name, replace(row, inputs=tuple(inputs), extras=tuple(extras)))
-    count, others = 0, spellings_in(declared(call.functions["forward"], 1), row.keywords)
+    count, others = 0, spellings_in(declared(call.first, 1), row.keywords)
     keywords = {*row.keywords, *(word for words in others.values() for word in words)}
-    for parameter in parameters_of(call.functions["forward"]):
+    for parameter in parameters_of(call.first):
         if parameter.kind is parameter.VAR_POSITIONAL:
             count = len(row.inputs)
         elif parameter.kind < parameter.VAR_POSITIONAL:
@@ -135,14 +136,18 @@ def require_small_enough(module: nn.Module) -> None:
     require(count <= MAX_PARAMETERS, f"like= has {count:,} parameters; limit {MAX_PARAMETERS:,}")
 
 
+def as_arguments(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An LSTM takes its two states as a pair, though a subclass may take them apart."""
+    if isinstance(module, (nn.LSTM, nn.LSTMCell)) and len(inputs) == 3 > len(parameters_of(module)):
+        return inputs[0], inputs[1:]
+    return inputs
+
+
 def _module_twin(module: nn.Module, count: int) -> Any:
     names = [name for name, _ in module.named_parameters()]
-    takes = len(parameters_of(module.forward))  # a subclass may take its two states apart
 
     def twin(*tensors: Tensor, **options: Any) -> Any:
-        inputs: tuple[Any, ...] = tensors[:count]
-        if isinstance(module, (nn.LSTM, nn.LSTMCell)) and count == 3 > takes:
-            inputs = inputs[0], inputs[1:]
+        inputs = as_arguments(module, tensors[:count])
         sample = next(tensor for tensor in tensors if tensor.is_floating_point())
         state = dict(zip(names, tensors[count:]))
         for name, buffer in module.named_buffers():
@@ -178,7 +183,9 @@ def _custom(call: Call) -> Posed:
     if signature is None:
         raise InputError(f"like={call.subject} needs shapes=, such as '(n,i),(o,i)->(n,o)'")
     inputs, outputs = parse(signature)
-    own = [p.name for p in parameters_of(call.functions["forward"]) if p.kind < p.VAR_POSITIONAL]
+    named = [call.first, like][: 1 + (call.name == "check_autograd")]
+    names = ([p.name for p in parameters_of(f) if p.kind < p.VAR_POSITIONAL] for f in named)
+    own: list[str] = next(filter(None, names), [])
     if "upstream" not in own:
         inputs = [replace(item, name=name) for item, name in zip(inputs, own)] + inputs[len(own) :]
     if not isinstance(like, nn.Module):
@@ -225,12 +232,14 @@ def _name_of(call: Call) -> str:
 
 def pose(call: Call) -> Posed:
     posed = _known(name, call) if (name := _name_of(call)) else _custom(call)
-    forward, row = call.functions["forward"], posed.row
+    forward, row = call.first, posed.row
     pinned = dict(call.details.get("options", {}))
     for option in pinned if name else ():
         require_known(option, [*row.keywords, "threshold"], f"option of {name}:")
     require(any(item.learns for item in row.inputs), "no input takes a gradient")
-    keywords = declared(forward, len(row.inputs))
+    keywords = declared(
+        forward, len(row.inputs) - len(posed.weights) * isinstance(forward, nn.Module)
+    )
     spellings = spellings_in(keywords, row.keywords)
     taken = {*keywords, *spellings}
     varied = tuple(k for k in row.keywords if k in taken and k not in pinned)

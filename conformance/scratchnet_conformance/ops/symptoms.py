@@ -11,6 +11,7 @@ from ..core.arrays import cast
 from ..core.expected import Expected, agrees, shares
 from ..engine.attempt import Attempt, Reference
 from ..explain.diagnosis import Evidence, Symptom
+from .examples import VIEWS
 from .torch_op import TorchOp
 
 
@@ -18,7 +19,7 @@ def of_storage(evidence: Evidence) -> Iterator[Symptom]:
     yield Symptom(
         "memory-order",
         "the code assumes C-contiguous memory: the same numbers pass once copied",
-        lambda a: a.example.view and evidence.cured(replace(a.example, view="")),
+        lambda a: a.example.view in VIEWS and evidence.cured(replace(a.example, view="")),
     )
     yield Symptom(
         "integer",
@@ -26,7 +27,7 @@ def of_storage(evidence: Evidence) -> Iterator[Symptom]:
         lambda a: a.example.integers and evidence.cured(replace(a.example, integers=())),
     )
     call = evidence.check.call
-    if new := getattr(call.functions["forward"], "on_a_new_object", None):
+    if new := getattr(call.first, "on_a_new_object", None):
         check = replace(
             evidence.check, call=replace(call, functions=call.functions | {"forward": new})
         )

@@ -64,8 +64,8 @@ class TorchOp:
         inputs = {name: to_torch(x, self.device, dtype) for name, x in example.inputs.items()}
         options = {name: to_torch(x, self.device, dtype) for name, x in example.options.items()}
         for name in example.learns:
-            if isinstance(tracking, probes.Probe) and name not in example.parameters:
-                tracking.rounded(inputs[name])  # stable code is exact for inputs moved so little
+            if isinstance(tracking, Mode):
+                tracking.given(inputs[name], name in example.parameters)
             inputs[name].requires_grad_()
         with tracking or nullcontext():
             outputs = list(flattened(self.twin(*inputs.values(), **options)))[: self.outputs]
@@ -74,16 +74,18 @@ class TorchOp:
 
     def _run(self, example: Example, bound: Mode | None) -> tuple[dict[Key, Tensor], Any]:
         """Without an upstream gradient, only the forward."""
-        dtype, tracking = ("float64", bound) if bound else (self.precision.name, nullcontext())
+        dtype, tracking = ("float64", bound) if bound else (self.precision.held, nullcontext())
         inputs, options, outputs = self.forward(example, dtype, tracking)
         found = dict(zip(output_keys(len(outputs)), outputs))
         found |= {Key("forward", name): options[name] for name in example.updated}
-        if example.batches:
+        if example.batches and example.learns:
             given, shapes = ([tuple(a.shape) for a in s] for s in (example.upstream, outputs))
             require(given == shapes, f"the upstream gradient has shape {given}; expected {shapes}")
             if self.meddle:
                 self.meddle(outputs, inputs)
             upstream = [to_torch(np.asarray(g), self.device, dtype) for g in example.upstream]
+            for g in upstream if bound and self.precision.half else ():
+                bound.given(g, False)  # type: ignore[union-attr]
             live = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
             require(live, "its output has no gradient")
             with tracking:
@@ -97,8 +99,13 @@ class TorchOp:
         with self._asking(example):
             return [tuple(y.shape) for y in self.forward(example)[2]]
 
+    def dtypes(self, example: Example) -> list[torch.dtype]:
+        """Those of the outputs, from inputs in float64."""
+        with self._asking(example):
+            return [y.dtype for y in self.forward(example)[2]]
+
     def plain(self, example: Example) -> Results:
-        """What torch itself gets in the candidate's dtype."""
+        """What torch itself gets in the candidate's dtype, or in float32 for half precision."""
         with self._asking(example):
             return read_results(self._run(example, None)[0])
 

@@ -9,7 +9,6 @@ from ..core.candidate import Breakage
 from ..engine.attempt import Attempt
 from ..engine.check import Check
 from ..engine.verdict import worst_element
-from .candidate import Candidate
 
 
 def witness(check: Check, attempt: Attempt) -> str:
@@ -22,9 +21,8 @@ def witness(check: Check, attempt: Attempt) -> str:
     def weighted(shift: float) -> float:
         inputs = {name: cast(array, "float64").copy() for name, array in example.inputs.items()}
         inputs[key.name][tuple(worst.index)] += shift
-        candidate = Candidate(check.call, check.variants, replace(example, inputs=inputs))
-        candidate.forward()
-        return float(sum(map(np.vdot, candidate.results.values(), example.upstream)))
+        results = next(check.run(replace(example, inputs=inputs))).results
+        return float(sum(map(np.vdot, results.values(), example.upstream)))
 
     step = check.call.precision.eps ** (1 / 3)
     try:

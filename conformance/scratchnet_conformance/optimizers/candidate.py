@@ -7,7 +7,7 @@ import numpy as np
 
 from scratchnet.ops import Array
 
-from ..core.arrays import viewed
+from ..core.arrays import handed, viewed
 from ..core.call import Call
 from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
 from ..core.example import Example
@@ -22,7 +22,7 @@ def named(params: list[Array]) -> dict[str, Array]:
 
 def made(call: Call, example: Example) -> tuple[Any, list[Array]]:
     """The user's step function, and the arrays that it may update in place."""
-    held = [array.copy() for array in example.inputs.values()]
+    held = [handed(array, call.dtype) for array in example.inputs.values()]
     step = invoke("make", "update", call.functions["make"], held, **example.keywords)
     if not callable(step):
         raise unexpected("your make returned", step, "a function step(grads)", "update")
@@ -39,6 +39,7 @@ def run(call: Call, variants: Variants, example: Example) -> Iterator[Step]:
     keyword = rate_keyword(step) or "lr"
     for index, grads in enumerate(example.batches):
         rate = {keyword: example.rates[index]} if example.rates else {}
+        grads = [g if g is None else handed(g, call.dtype) for g in grads]
         given = [g if g is None else viewed(g.copy(), example.view) for g in grads]
         # Earlier ones too, since state may be an alias of a gradient.
         lent = [*lent[: len(grads)], *lent[-len(grads) :], *zip(given, grads)]

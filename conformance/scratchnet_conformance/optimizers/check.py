@@ -95,7 +95,8 @@ class OptimizerCheck(LiveCheck):
             hyper["betas"] = hyper.pop("beta1", betas[0]), hyper.pop("beta2", betas[1])
         hyper |= {name: given.get(name, choices[name]) for name in self.varied}
         hyper = examples.settled(hyper | self.call.details["hyper"], self.varied)
-        params, grads = examples.arrays_of(given or examples.drawn_run(choices), self.call.dtype)
+        run = given or examples.drawn_run(choices, self.precision)
+        params, grads = examples.arrays_of(run, self.call.dtype)
         example = Example(
             candidate.named(params), hyper, grads, choices, self.passed, spellings=self.spellings
         )
@@ -124,7 +125,7 @@ class OptimizerCheck(LiveCheck):
         ]
 
     def reference(self, example: Example) -> Reference:
-        bound, hyper = Bound(self.call.precision), example.options
+        bound, hyper = Bound(self.precision), example.options
         with torch_side(self.device):
             params = {name: to_torch(array, self.device) for name, array in example.inputs.items()}
             try:

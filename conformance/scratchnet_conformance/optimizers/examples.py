@@ -11,8 +11,10 @@ import torch
 from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
 
+from ..core.arrays import cast, fitted
 from ..core.example import Choices
 from ..core.keywords import declared
+from ..core.precision import Precision
 from ..engine.check import Space
 
 Hyper = dict[str, Any]
@@ -127,11 +129,14 @@ def settled(hyper: Hyper, varied: Sequence[str]) -> Hyper:
     return hyper
 
 
-def drawn_run(choices: Choices) -> dict[str, Any]:
+def drawn_run(choices: Choices, precision: Precision) -> dict[str, Any]:
     rng, shapes = np.random.default_rng(choices["seed"]), choices["shapes"]
     params = [rng.standard_normal(shape).round(1) * choices["start"] + 0.0 for shape in shapes]
     steps = range(choices["steps"])
-    grads: Any = [[_gradients(rng, shape, choices["kind"], t) for shape in shapes] for t in steps]
+    grads: Any = [
+        [fitted(_gradients(rng, shape, choices["kind"], t), precision) for shape in shapes]
+        for t in steps
+    ]
     for step, place in product(steps, range(len(shapes)) if choices["form"] else ()):
         grads[step][place] = (
             None if MISSING[choices["form"]](step, place - len(shapes)) else grads[step][place]
@@ -141,8 +146,11 @@ def drawn_run(choices: Choices) -> dict[str, Any]:
 
 def arrays_of(run: Any, dtype: str) -> tuple[list[Array], list[list[Any]]]:
     try:
-        params = [np.array(p, dtype) for p in run["params"]]
-        grads = [[g if g is None else np.array(g, dtype) for g in step] for step in run["grads"]]
+        params = [cast(np.array(p, float), dtype) for p in run["params"]]
+        grads = [
+            [g if g is None else cast(np.array(g, float), dtype) for g in step]
+            for step in run["grads"]
+        ]
     except (KeyError, TypeError, ValueError):
         raise InputError("example= needs params, and grads for each step, as arrays") from None
     shapes = [p.shape for p in params]

@@ -83,4 +83,4 @@ class Stepper:
                     moved = (before[p] - p).abs_()
                     if decay := group.get("weight_decay", 0) * group["lr"]:
                         moved.add_(p.abs(), alpha=decay)  # decay may have cancelled the step
-                    bound.error(p).add_(moved, alpha=size * bound.eps)
+                    bound.error(p).add_(moved, alpha=size * bound.precision.arithmetic_eps)

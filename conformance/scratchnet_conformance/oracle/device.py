@@ -30,6 +30,16 @@ def hardware(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
 
 
+def is_lost(device: torch.device) -> bool:
+    """After an illegal access, nothing more runs on a GPU until the process ends."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 def _set(stack: ExitStack, owner: object, name: str, value: object) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
@@ -83,6 +93,10 @@ def torch_side(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_random_state(device: torch.device) -> Iterator[None]:
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Torch's random state is put back afterwards."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
         yield

@@ -22,6 +22,8 @@ def read_expected(bound: Bound, tensors: Tensors) -> Expectations:
     for key, value, error in zip(tensors, arrays, arrays[len(tensors) :]):
         if bound.precision.name != "float64" and not np.abs(value).max(initial=0) < largest:
             value = np.where(np.abs(value) < largest, value, np.nan)
+        if bound.out_of_range:  # what an overflow reaches has no answer
+            value = np.where(np.isfinite(error), value, np.nan)
         error = np.require(error, requirements=["C", "W"])  # a copy only if it is an expanded view
         np.fmin(np.maximum(error, bound.tiny, out=error), np.inf, out=error)
         # Deep in a large model it is infinite throughout, and need take no memory.

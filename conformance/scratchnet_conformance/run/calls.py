@@ -31,7 +31,9 @@ def _accept(accept: Accept) -> dict[str, float | None]:
     return accepted
 
 
-def make_call(name: str, roles: Iterable[str], /, like: Any, **arguments: Any) -> Call:
+def make_call(
+    name: str, roles: Iterable[str], usual_dtype: Any = "float64", /, *, like: Any, **arguments: Any
+) -> Call:
     """`roles` names the arguments that are the user's functions."""
     functions, defaults = {role: arguments.pop(role) for role in roles}, settings.current
     given = {k: v for k, v in arguments.items() if v is not None and not k.startswith("__")}
@@ -40,7 +42,7 @@ def make_call(name: str, roles: Iterable[str], /, like: Any, **arguments: Any) -
     for key in given.keys() & {"options", "sizes", "example"}:
         require(isinstance(given[key], Mapping), f"{key}= takes a dict of names and values")
     # "float32", np.float32, np.dtype("float32") and torch.float32 all end in the same word.
-    dtype = given.pop("dtype", defaults.dtype)
+    dtype = given.pop("dtype", defaults.dtype or usual_dtype)
     dtype = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
     require_known(dtype := "float64" if dtype == "float" else dtype, PRECISIONS, "dtype")
     require_known(profile := given.pop("profile", defaults.profile), PROFILES, "profile")

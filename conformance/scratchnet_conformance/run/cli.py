@@ -15,7 +15,7 @@ from scratchnet.files import require_writable
 from scratchnet.milestones import MILESTONES
 from scratchnet.training import prepare
 
-from ..core.precision import PRECISIONS
+from ..core.precision import FULL
 from ..core.profile import PROFILES
 
 PANEL = "Against PyTorch"
@@ -80,7 +80,7 @@ def verify(
 ) -> None:
     """Hold the NumPy side to PyTorch: outputs, gradients and trajectories."""
     require_known(profile, PROFILES, "profile")
-    require_known(dtype or "float64", PRECISIONS, "dtype")
+    require_known(dtype or "float64", FULL, "dtype")
     _require_torch()
     options = {"device": device, "data": data, "profile": profile, "dtype": dtype, "seed": seed}
     _suite("verify", milestones or [], as_json, **options, report=report)

@@ -20,7 +20,7 @@ from ..core.example import Example
 from ..core.isolation import isolated
 from ..core.precision import PRECISIONS
 from ..engine.attempt import Attempt
-from ..oracle.device import hardware, keeping_random_state, resolve, torch_side
+from ..oracle.device import hardware, resolve, seeded, torch_side
 from ..training.candidate import step_of
 from ..training.examples import twin_of
 from ..training.freerun import CURVE_POINTS, MARGIN, FreeRun
@@ -143,7 +143,7 @@ def compare(run: Run, device: str = "cpu", progress: Progress | None = None) -> 
     """`run` comes from `scratchnet.prepare`, not yet trained."""
     require(run.steps, "there is nothing to compare in 0 epochs")
     place = resolve(device)
-    with isolated(run.recipe.seed), keeping_random_state(place), torch_side(place):
+    with isolated(run.recipe.seed), seeded(place, 0), torch_side(place):
         comparison = Comparison(run, place)
         for step in comparison.steps():
             if progress:

@@ -7,6 +7,7 @@ from typing import Any
 
 from scratchnet.errors import InputError, require, require_known
 
+from ..autograd import check as autograd
 from ..baseline.records import Record
 from ..baseline.replay import record_of, replay, still_holds
 from ..baseline.store import Baseline
@@ -19,12 +20,13 @@ from ..explain.live import LiveCheck
 from ..ops import check as ops
 from ..optimizers import variants as optimizers
 from ..optimizers.check import OptimizerCheck
-from ..oracle.device import hardware, keeping_random_state, resolve
+from ..oracle.device import hardware, resolve, seeded
 from ..training import variants as training
 from ..training.check import TrainingCheck
 
 KINDS: dict[str, Any] = {
     "check_op": ops.OpCheck,
+    "check_autograd": autograd.AutogradCheck,
     "check_optimizer": OptimizerCheck,
     "check_training": TrainingCheck,
 }
@@ -32,6 +34,7 @@ CONVENTIONS = {
     convention.name: convention
     for convention in (
         *ops.CONVENTIONS,
+        *autograd.CONVENTIONS,
         *optimizers.CONVENTIONS,
         *training.CONVENTIONS,
         *OF_ANY_CHECK,
@@ -49,7 +52,7 @@ def live(call: Call) -> Iterator[LiveCheck]:
             require(number is None, f"the convention {name!r} takes no number")
     named = map(CONVENTIONS.__getitem__, call.accept)
     require(compatible(named), f"these conventions exclude each other: {list(call.accept)}")
-    with keeping_random_state(device := resolve(call.device)), apart_from_the_callers_test():
+    with seeded(device := resolve(call.device), call.seed % 2**63), apart_from_the_callers_test():
         yield KINDS[call.name].of(call, device).as_called()
 
 

@@ -76,7 +76,7 @@ class Collector:
             options.scratchnet_profile,
             PROFILES[options.scratchnet_profile].seed(seed),
             options.scratchnet_device,
-            options.scratchnet_dtype or "float64",
+            options.scratchnet_dtype,
             listener=self.pending.append,
         )
         paths = [

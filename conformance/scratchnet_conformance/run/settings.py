@@ -14,7 +14,7 @@ class Settings:
     profile: str = "ci"
     seed: int | None = None
     device: str = "cpu"
-    dtype: str = "float64"
+    dtype: str | None = None
     baseline: "Baseline | None" = None
     listener: "Callable[[Report], None] | None" = None
 

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 
 from ..core.example import Example
-from ..core.expected import Key, Results
+from ..core.expected import OUTPUT, Key, Results
 from ..core.precision import FLOAT64
 from ..core.report import Cause, Place
 from ..engine.attempt import ENOUGH, Comparison
 from ..explain.diagnosis import Evidence, diagnose
 from ..ops import chain, symptoms
-from ..ops.candidate import OUTPUT
 from ..ops.layers.locating import place_in
 from ..ops.layers.model import Case, Model, length
 from ..ops.planter import Planter

@@ -32,11 +32,11 @@ def step_of(
 
 class Loop:
     def __init__(self, call: Call, variants: Variants, example: Example) -> None:
-        self.call, self.layout, self.example = call, Layout(variants), example
+        self.call, self.layout, self.example = call, Layout(variants, call.dtype), example
 
     def _batch(self, *arrays: Array) -> tuple[Array, ...]:
         layout, classes, (*xs, y) = self.layout, self.example.classes, arrays
-        y = layout.give_labels(y, classes, self.call.dtype) if classes else layout.give(y)
+        y = layout.give_labels(y, classes) if classes else layout.give(y)
         return *map(layout.give, xs), y
 
     def _packed(self, batch: Sequence[Array]) -> tuple[Any, ...]:

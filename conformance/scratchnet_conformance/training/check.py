@@ -65,7 +65,7 @@ class TrainingCheck(LiveCheck):
     def _setting(self, example: Example) -> Setting:
         twin, details = self.source.twin(example.choices), self.call.details
         recipe = len(example.batches), details.get("scheduler"), details.get("clip")
-        return Setting(twin, example, self.variants, self.device, self.call.precision, *recipe)
+        return Setting(twin, example, self.variants, self.device, self.precision, *recipe)
 
     def _follow(self, example: Example, freely: bool) -> tuple[Reference, Lockstep, FreeRun | None]:
         with torch_side(self.device):
@@ -92,7 +92,8 @@ class TrainingCheck(LiveCheck):
 
     def tried(self, choices: Choices) -> Attempt:
         example = self.example(choices)
-        reference, lockstep, free = self._follow(example, example.choices.get("free run", False))
+        freely = example.choices.get("free run", False) and not self.precision.half
+        reference, lockstep, free = self._follow(example, freely)
         attempt = self.attempt(example, reference)
         attempt.torch_side_off = lockstep.torch_side_off
         if any(

@@ -98,7 +98,8 @@ class FromMilestone:
         ]
 
     def _run(self, choices: Choices) -> Run:
-        changes = {"seed": choices["seed"], "dtype": self.call.dtype, "epochs": choices["steps"]}
+        changes = {"seed": choices["seed"], "epochs": choices["steps"]}
+        changes["dtype"] = self.call.precision.held
         changes["batch_size"] = choices["batch_size"]
         changes["lr"] = self.first.recipe.lr * choices["rate"]
         return prepare(milestone(self.call.like, **self.options | changes))
@@ -117,8 +118,9 @@ class FromMilestone:
         for name, start in run.network.parameters.items():
             noise = run.rng.normal(0, 0.05, start.shape) if choices["jostled"] else 0.0
             # Half precision holds these exactly, which keeps a baseline small.
-            params[name] = (start + noise).astype("float16").astype(self.call.dtype)
-        batches = list(islice(data.batches(run.recipe, run.rng), steps))
+            params[name] = cast(cast(start + noise, "float16"), self.call.dtype)
+        some_batches = islice(data.batches(run.recipe, run.rng), steps)
+        batches = [tuple(cast(a, self.call.dtype) for a in batch) for batch in some_batches]
         keywords = {"lr": run.recipe.lr} if self.takes_rate else {}
         classes = data.outputs if run.recipe.loss == "cross-entropy" else 0
         return Example(params, keywords, batches, choices, [*keywords], [*params], classes=classes)

@@ -14,7 +14,7 @@ from scratchnet.ops import Array
 from ..core.arrays import to_torch
 from ..core.candidate import Step
 from ..core.expected import Expectations, Expected, Key, Probed, Results
-from ..core.precision import FLOAT64
+from ..core.precision import FLOAT32, FLOAT64
 from ..core.variant import value_of
 from ..engine.attempt import Reference
 from ..engine.survey import decisive_among
@@ -42,7 +42,7 @@ class Lockstep:
         self.side, self.masks = Side(setting, self.bound), setting.masks
         # In float64, and no step so far came near a kink, a tie or saturation.
         self.smooth = self.precision == FLOAT64 and setting.clip is None
-        checks_torch = setting.device.type == "cuda" and self.precision.name != "float64"
+        checks_torch = setting.device.type == "cuda" and self.precision == FLOAT32
         self.witness = Side(setting) if checks_torch else None
         self.torch_side_off = ""
         self.ties, self.aliases = Ties(setting), setting.example.aliases

@@ -18,7 +18,6 @@ from ..core.expected import Key, Probed, Results
 from ..engine.sharpness import loose_among
 from ..oracle import probes
 from ..oracle.bound import Bound
-from ..oracle.bound.tracker import ULPS
 from ..oracle.reading import Tensors, read_expected, read_results
 from .side import Setting, Side
 
@@ -70,7 +69,7 @@ class Probing:
         expected, work = probes.probed(precision, run, values, {} if spanning else step.results)
         # A statistic is rounded where it lies, however small its move.
         for key in (key for key in expected if key.stage == "update"):
-            rounding = ULPS * precision.eps * np.abs(step.before[key.name])
+            rounding = precision.rounding * np.abs(step.before[key.name])
             expected[key] = replace(expected[key], bound=expected[key].bound + rounding)
         return Probed(expected, work)
 

@@ -73,7 +73,7 @@ def _optimizer_of(twin: Twin, model: torch.nn.Module) -> Optimizer:
 class Side:
     def __init__(self, setting: Setting, bound: Bound | None = None) -> None:
         twin, variants, self.device = setting.twin, setting.variants, setting.device
-        self.bound, self.dtype = bound, "float64" if bound else setting.precision.name
+        self.bound, self.dtype = bound, "float64" if bound else setting.precision.held
         self.model = copy.deepcopy(twin.model).to(self.device, getattr(torch, self.dtype))
         if bend := value_of(WRONG_SLOPE, variants):
             bend.apply(self.model)

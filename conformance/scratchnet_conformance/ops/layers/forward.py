@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ...core.expected import Key, Results, layer_of
+from ...core.expected import OUTPUT, Key, Results, layer_of
 from ...core.precision import FLOAT64
 from ...core.report import Place
 from ...core.variant import Variant, changed
 from ...explain.diagnosis import diagnose
 from ...oracle.reading import read_results
-from ..candidate import OUTPUT, output_keys
+from ..candidate import output_keys
 from ..chain import step_of
 from ..planter import Planter
 from ..rows import OPS

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...core.expected import Key, layer_of
+from ...core.expected import OUTPUT, Key, layer_of
 from ...core.report import Place
 from ...oracle.device import torch_side
-from ..candidate import OUTPUT
 from .backward import Backward
 from .forward import Forward
 from .graph import common_layer

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...core.example import Example
+from ...core.expected import OUTPUT
 from ...core.variant import ALPHA, Variant, constant
-from ..candidate import OUTPUT
 from ..inputs import data
 from ..planter import Planter
 from ..row import Row

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tracker import ULPS, Bound, NoRule, name_of, rule
+from ...core.precision import ULPS
+from .tracker import Bound, NoRule, name_of, rule
 
 # With no negative weights, so that they give an upper bound when run on moduli.
 LINEAR = {

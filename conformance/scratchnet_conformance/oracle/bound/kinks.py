@@ -89,7 +89,7 @@ def relu_backward(bound: Bound, op: Any, g: Tensor, x: Tensor, threshold: float)
 @lenient("softshrink_backward", "hardshrink_backward")
 def piecewise(bound: Bound, op: Any, g: Tensor, x: Tensor, *args: Any) -> Tensor:
     result = RULES.get(name_of(op), RULES["pointwise"])(bound, op, g, x, *args)
-    reach = bound.error(x) + bound.tiny
+    reach = bound.error(x) + (bound.tiny + max(map(bound.precision.slack, (0, *args))))
     left, right = op(g, x - reach, *args), op(g, x + reach, *args)
     near = left != right
     bound.kinks.append(near.any())
@@ -111,7 +111,7 @@ def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
     if not is_real(a):
         return result
     zero: Any = torch.zeros_like if isinstance(b, Tensor) else lambda _: 0
-    distance, error = a - b, bound.error(a) + bound.error(b)
+    distance, error = a - b, bound.error(a) + bound.error(b) + bound.precision.slack(b)
     if name_of(op) == "eq" and isinstance(b, Tensor) and bound.maxima and a.shape != b.shape:
         # Looking for the maximum again: that is in doubt only where it has a rival.
         near = distance.abs() <= error

@@ -170,15 +170,19 @@ def pointwise(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     carried: Any = 0.0
     for index, x in enumerate(args):
-        if is_real(x):
-            error, before, after = bound.error(x), args[:index], args[index + 1 :]
+        if is_real(x) or (isinstance(x, float) and bound.precision.slack(x)):
+            error = bound.error(x) if is_real(x) else bound.precision.slack(x)
+            before, after = args[:index], args[index + 1 :]
             up, down = (op(*before, moved, *after, **kwargs) for moved in (x + error, x - error))
             effect = torch.maximum(up.sub_(result).abs_(), down.sub_(result).abs_())
-            if name == "reciprocal" or (name == "pow" and not index and _negative(args[1])):
+            if is_real(x) and (
+                name == "reciprocal" or (name == "pow" and not index and _negative(args[1]))
+            ):
                 effect = unbounded_where(x.abs() <= error, effect)  # a pole lies between
             carried = effect + carried
     scale = max(args[1], 1.0) if name in ("elu", "celu") and len(args) > 1 else 1.0
-    return bound.rounded(result, carried, bound.rounding * scale if name in ABSOLUTE else 0.0)
+    absolute = bound.rounding * scale * (name in ABSOLUTE) + bound.precision.approximation(name)
+    return bound.rounded(result, carried, absolute)
 
 
 def _negative(exponent: Any) -> bool:

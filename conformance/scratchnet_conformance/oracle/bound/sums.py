@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .rules import replacing_reals
-from .tracker import ULPS, Bound, NoRule, is_real, name_of, rule
+from .tracker import Bound, NoRule, is_real, name_of, rule
 
 
 def terms_of_sum(name: str, result: Tensor, args: Any) -> int:
@@ -39,7 +39,7 @@ def accumulate(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
         doubt = bound.error(args[0])
         counted = isinstance(doubt, Tensor) and name_of(op) == "sum"
         return bound.track(result, op(doubt, *args[1:])) if counted else result
-    growth = (terms_of_sum(name_of(op), result, args) + ULPS) * bound.eps
+    growth = bound.growth(terms_of_sum(name_of(op), result, args))
     spread = replacing_reals(args, lambda x: torch.add(bound.error(x), x.abs(), alpha=growth))
     if "alpha" in kwargs:
         kwargs["alpha"] = abs(kwargs["alpha"])
@@ -73,7 +73,7 @@ def scatter(
 
 def _product_error(bound: Bound, product: Any, a: Tensor, b: Tensor, terms: int) -> Tensor:
     """|a| err(b) + err(a) (|b| + err(b)) + (n + 4) eps |a| |b|"""
-    growth, size_a, size_b = (terms + ULPS) * bound.eps, a.abs(), b.abs()
+    growth, size_a, size_b = bound.growth(terms) + 2 * bound.precision.product_eps, a.abs(), b.abs()
     # An input's error is a fixed share of its size, so one product does for both terms.
     share, stretch = growth + bound.rounding, 1 + bound.rounding
     if bound.is_input(a) and bound.is_input(b):
@@ -90,7 +90,7 @@ def _product_error(bound: Bound, product: Any, a: Tensor, b: Tensor, terms: int)
 
 
 def _bias_error(bound: Bound, bias: Tensor, terms: int) -> Tensor:
-    return torch.add(bound.error(bias), bias.abs(), alpha=(terms + ULPS) * bound.eps)
+    return torch.add(bound.error(bias), bias.abs(), alpha=bound.growth(terms))
 
 
 @rule("mm", "bmm", "mv", "dot")
@@ -110,7 +110,7 @@ def affine(bound: Bound, op: Any, bias: Tensor, a: Tensor, b: Tensor, **scales: 
 
 def _convolved(bound: Bound, product: Any, a: Tensor, b: Tensor, terms: int) -> Tensor:
     # Convolving through an FFT or Winograd's method spreads rounding over the whole image.
-    spread = a.norm() * b.norm() * bound.rounding
+    spread = a.norm() * b.norm() * bound.arithmetic
     return _product_error(bound, product, a, b, terms).add_(spread)
 
 
@@ -153,5 +153,5 @@ def softmax(bound: Bound, op: Any, x: Tensor, dim: int, *args: Any) -> Tensor:
     logarithmic = name_of(op) == "_log_softmax"
     log_p = result if logarithmic else result.log()
     in_total = (log_p + moved).logsumexp(dim, keepdim=True).clamp_(min=0)
-    in_log = moved.add_(in_total).add_((x.size(dim) + 3 * ULPS) * bound.eps)
+    in_log = moved.add_(in_total).add_(bound.growth(x.size(dim)) + 2 * bound.rounding)
     return bound.rounded(result, in_log if logarithmic else in_log.expm1_().mul_(result))

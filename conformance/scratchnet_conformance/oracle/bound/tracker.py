@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
 )
 
-from ...core.precision import FLOAT64, Precision
+from ...core.precision import FLOAT64, ULPS, Precision
 from ...core.report import Undecidable
 
 Rule = Callable[..., Any]
@@ -25,7 +25,7 @@ LENIENT_RULES: dict[str, Rule] = {}
 # The mathematics of a fused operator, in terms of simpler ones.
 FORMULAS: dict[str, Rule] = {}
 
-ULPS = 4  # what one careful floating-point step may cost, in eps
+HEADROOM = 4  # another formula's intermediates may be so much larger than torch's
 _ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}
 _aten: Any = torch.ops.aten
 _MAKE_COMPLEX = {_aten._fft_r2c.default, _aten.complex.default, _aten.polar.default}
@@ -69,12 +69,18 @@ def _fills_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
+def _beyond(value: Any, limit: float) -> bool:
+    if is_real(value):
+        return bool(value.numel() and value.abs().amax() > limit)
+    return isinstance(value, float) and abs(value) > limit
+
+
 class Mode(TorchDispatchMode):
     """Runs torch in float64, standing in for a computation in `precision`."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.precision, self.eps, self.tiny = precision, precision.eps, precision.tiny
+        self.precision, self.eps, self.tiny = precision, precision.eps, precision.underflow
         self.narrow, self.outer = precision.name != "float64", [torch.finfo]
         self.operators = 0
 
@@ -101,6 +107,14 @@ class Mode(TorchDispatchMode):
     def handler(self, op: Any, args: Sequence[Any]) -> Rule | None:
         raise NotImplementedError
 
+    def given(self, value: Tensor, parameter: bool) -> None:
+        """Meets an input of the example, which is exact. Stable code may move it a little."""
+        raise NotImplementedError
+
+    def overflowed(self, value: Tensor, where: Tensor) -> None:
+        """Code that stored these elements may have got anything."""
+        raise NotImplementedError
+
     def through(self, formula: Rule, *args: Any, **kwargs: Any) -> Any:
         with self:
             return formula(*args, **kwargs)
@@ -112,8 +126,15 @@ class Mode(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         self.operators += 1
         if self.narrow and args[1:] and type(args[1]) is float and args[1] == FLOAT64.eps:
-            args = (args[0], self.eps, *args[2:])  # as torch's own rms_norm asks, from C++
-        return handler(self, func, *args, **(kwargs or {}))
+            # As torch's own rms_norm asks, from C++.
+            args = (args[0], self.precision.arithmetic_eps, *args[2:])
+        result = handler(self, func, *args, **(kwargs or {}))
+        if self.precision.fitting and is_real(result):
+            limit = self.precision.largest / HEADROOM
+            # What was out of range before, such as a mask of -1e9, is meant to be.
+            if _beyond(result, limit) and not any(_beyond(arg, limit) for arg in args):
+                self.overflowed(result, result.abs() > limit)
+        return result
 
 
 class Bound(Mode):
@@ -127,8 +148,10 @@ class Bound(Mode):
         self, precision: Precision, lenient: bool = False, centred: bool = True, pick: Any = None
     ) -> None:
         super().__init__(precision)
-        self.rounding, self.underflow = ULPS * self.eps, ULPS * self.tiny
+        self.rounding, self.underflow = precision.rounding, ULPS * self.tiny
+        self.arithmetic = ULPS * precision.arithmetic_eps  # of a step that is never stored
         self.lenient, self.centred = lenient, centred
+        self.out_of_range = False
         self.counts_steps = False  # an optimiser may read its step counter as a number
         self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
         self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
@@ -153,6 +176,18 @@ class Bound(Mode):
             buffer = _whole(value).double().abs().mul_(self.rounding).nan_to_num_(0.0, 0.0)
             storage.rounding_error = buffer
         return buffer.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def given(self, value: Tensor, parameter: bool) -> None:
+        if self.precision.half:
+            self.track(value, value.abs().mul_(self.arithmetic).nan_to_num_(0.0, 0.0))
+
+    def overflowed(self, value: Tensor, where: Tensor) -> None:
+        self.error(value).masked_fill_(where, math.inf)
+        self.out_of_range = True
+
+    def growth(self, terms: int) -> float:
+        """What a sum may lose, as a share of its terms' sizes."""
+        return terms * self.precision.sum_eps + self.rounding
 
     def is_input(self, value: Tensor) -> bool:
         return value.dtype is torch.float64 and "rounding_error" not in vars(
@@ -210,16 +245,29 @@ def as_one_step(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return bound.rounded(value, effect)
 
 
-class Meter(TorchDispatchMode):
-    """Counts what a computation does, for a cost that is the same on every machine."""
+class Watcher(TorchDispatchMode):
+    """Sees each operator, and leaves compiled code to run as compiled."""
+
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.operators = self.elements = self.products = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class Meter(Watcher):
+    """Counts what a computation does, for a cost that is the same on every machine."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators = self.elements = self.products = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

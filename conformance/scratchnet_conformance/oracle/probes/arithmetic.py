@@ -1,11 +1,13 @@
 """How much noise each kind of operator adds in a probe. Any other is rounded once."""
 
 import math
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core.precision import APPROXIMATE
 from ..bound import composites, rules, sums
 from ..bound.rules import replacing_reals
 from ..bound.tracker import FORMULAS, RULES, is_real, name_of
@@ -16,17 +18,37 @@ def _named_like(*of_the_bound: Any) -> list[str]:
     return [name for name, rule in RULES.items() if rule in of_the_bound]
 
 
+def _sizes(power: int, *args: Any) -> list[Any]:
+    return replacing_reals(args, Tensor.abs if power == 1 else Tensor.square)
+
+
+def _over_the_image(sizes: Tensor, power: int) -> Tensor:
+    """An FFT spreads the rounding of its arithmetic everywhere."""
+    return sizes.add_(sizes.mean() / 8) if power == 1 else sizes
+
+
 @handles(*_named_like(rules.blank, rules.overwrite, rules.move, rules.pad, rules.choose))
 @handles(*_named_like(rules.constant, rules.exact, sums.scatter), "amax", "amin", "masked_fill")
 def exact(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
+def _approximation(probe: Probe, op: Any) -> float:
+    return 2 * probe.precision.approximation(name_of(op)) / probe.eps
+
+
+@handles(*APPROXIMATE.keys() - rules.ABSOLUTE)
+def may_be_approximate(probe: Probe, op: Any, x: Tensor) -> Any:
+    result = probe.rounded(op(x))
+    size = _approximation(probe, op)
+    return probe.moved(result, result.new_full((), size)) if size else result
+
+
 @handles(*rules.ABSOLUTE)
 def through_one(probe: Probe, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Correct code may go through 1 ± something. A sigmoid must stay between 0 and 1."""
     result: Tensor = op(x, *args, **kwargs)
-    probe.moved(result, result.abs().add_(1))
+    probe.moved(result, result.abs().add_(1 + _approximation(probe, op)))
     return result.clamp_(0, 1) if name_of(op) == "sigmoid" else result
 
 
@@ -35,30 +57,32 @@ def accumulate(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_real(result := op(*args, **kwargs)) or not is_real(args[0]):
         return result
 
-    def sizes() -> Any:
-        return op(*replacing_reals(args, Tensor.abs), **kwargs).abs_()
+    terms = sums.terms_of_sum(name := name_of(op), result, args)
+    weight = 1 / max(terms, 1) if name == "mean" else 1
 
-    return probe.summed(result, sizes, sums.terms_of_sum(name_of(op), result, args), args[0])
+    def sizes(power: int) -> Any:
+        return op(*_sizes(power, *args), **kwargs).abs_().mul_(weight ** (power - 1))
+
+    return probe.summed(result, sizes, terms, args[0])
 
 
 @handles(*_named_like(sums.matrix_product))
 def product(probe: Probe, op: Any, a: Tensor, b: Tensor) -> Tensor:
-    return probe.summed(op(a, b), lambda: op(a.abs(), b.abs()), a.shape[-1], a, b)
+    return probe.summed(op(a, b), lambda power: op(*_sizes(power, a, b)), a.shape[-1], a, b)
 
 
 @handles(*_named_like(sums.affine))
 def affine(probe: Probe, op: Any, bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
-    def sizes() -> Any:
-        return op(bias.abs(), a.abs(), b.abs(), **{k: abs(scale) for k, scale in scales.items()})
+    def sizes(power: int) -> Any:
+        return op(*_sizes(power, bias, a, b), **{k: abs(s) ** power for k, s in scales.items()})
 
     return probe.summed(op(bias, a, b, **scales), sizes, a.shape[-1] + 1, a, b)
 
 
 @handles("convolution")
 def convolution(probe: Probe, op: Any, x: Tensor, w: Tensor, bias: Any, *form: Any) -> Tensor:
-    def sizes() -> Any:
-        size = op(*replacing_reals((x, w, bias), Tensor.abs), *form)
-        return size.add_(size.mean() / 8)  # an FFT spreads rounding over the whole image
+    def sizes(power: int) -> Any:
+        return _over_the_image(op(*_sizes(power, x, w, bias), *form), power)
 
     terms = w.numel() // w.shape[1 if form[3] else 0] + 1
     return probe.summed(op(x, w, bias, *form), sizes, terms, x, w)
@@ -67,11 +91,15 @@ def convolution(probe: Probe, op: Any, x: Tensor, w: Tensor, bias: Any, *form: A
 @handles("convolution_backward")
 def convolution_backward(probe: Probe, op: Any, g: Tensor, x: Tensor, w: Tensor, *form: Any) -> Any:
     result, places = op(g, x, w, *form), g.numel() // g.shape[1]
-    sizes = op(g.abs(), x.abs(), w.abs(), *form) if probe.noise else result
+    every = cache(lambda power: op(*_sizes(power, g, x, w), *form))
+
+    def sizes(place: int, power: int) -> Tensor:
+        return _over_the_image(every(power)[place], power)
+
     counts: Any = (w[0, 0].numel() * g.shape[1], g, w), (places, g, x), (places, g)
-    for gradient, size, (terms, *factors) in zip(result, sizes, counts):
+    for place, (gradient, (terms, *factors)) in enumerate(zip(result, counts)):
         if gradient is not None:
-            probe.summed(gradient, lambda s=size: s.add_(s.mean() / 8), terms, *factors)  # type: ignore[misc]
+            probe.summed(gradient, partial(sizes, place), terms, *factors)
     return result
 
 

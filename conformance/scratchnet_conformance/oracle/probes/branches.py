@@ -37,7 +37,7 @@ def piecewise(probe: Probe, op: Any, *args: Any) -> Any:
 
 @handles("softshrink_backward", "hardshrink_backward")
 def shrink_backward(probe: Probe, op: Any, g: Tensor, x: Tensor, width: float) -> Tensor:
-    return g * probe.decided(x, lambda operand: operand.abs() > width)
+    return g * probe.decided(x.abs() - probe.constant(width), lambda operand: operand > 0)
 
 
 @handles("sign", "sgn", "floor", "ceil", "round", "trunc")
@@ -71,7 +71,7 @@ def comparison(probe: Probe, op: Any, a: Tensor, b: Any) -> Any:
     broadcast = is_real(b) and a.numel() != b.numel()
     if name_of(op) == "eq" and broadcast and not torch.is_grad_enabled():
         return _found_again(probe, *sorted((a, b), key=Tensor.numel))
-    distance = torch.where(a == b, 0.0, a - b)  # two equal infinities have none
+    distance = torch.where(a == b, 0.0, a - probe.constant(b))  # two equal infinities have none
     return probe.decided(distance, lambda operand: op.overloadpacket(operand, 0))
 
 

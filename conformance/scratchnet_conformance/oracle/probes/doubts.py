@@ -38,7 +38,7 @@ Doubts = Array
 def _doubts_of(decision: Decision, reach: torch.Tensor) -> Iterator[Array]:
     operand, generator = decision.operand, torch.Generator().manual_seed(0)
     size = operand.abs().nan_to_num_(0.0, 0.0)
-    exactly = (size * (16 * FLOAT64.eps) + FLOAT64.tiny) * ((reach > 0) | decision.at_kink)
+    exactly = (size * (16 * FLOAT64.eps) + FLOAT64.underflow) * ((reach > 0) | decision.at_kink)
     ways = [torch.ones_like(operand)]
     if decision.ranks:
         shape = (EXACT_TRIES, *operand.shape)

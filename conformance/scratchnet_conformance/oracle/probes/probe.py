@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,18 @@ Handler = Callable[..., Any]
 HANDLERS: dict[str, Handler] = {}
 # Noise for float64 is made this much larger and the spread smaller, or it would be rounded away.
 MAGNIFIED = 16
+# The spread of one rounding, as a share of its largest. Half precision has no digits to spare.
+UNIFORM = 3**-0.5
 SAMPLED = 1024  # elements, to see how many are alike
+
+
+# Of a sum: its terms' sizes, each to this power, added up.
+Sizes = Callable[[int], Tensor]
+
+
+class Repeats(NamedTuple):
+    share: float  # of a tensor's values that are copies of another
+    chance: float  # that two of them are equal
 
 
 @dataclass
@@ -42,7 +53,7 @@ class Course:
     # By the number of a decision: the flat places at which it goes otherwise, and how.
     turned: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
-    repeats: list[float] = field(default_factory=list)
+    repeats: list[Repeats] = field(default_factory=list)
 
 
 def magnification(precision: Precision) -> float:
@@ -60,7 +71,7 @@ class Probe(Mode):
 
     def _unit(self, value: Tensor) -> float:
         own = 0.0 if value.dtype is torch.float64 else torch.finfo(value.dtype).eps
-        return max(self.eps, own) / 2 * self.magnified
+        return max(self.eps, own) / 2 * self.magnified * (UNIFORM if self.precision.half else 1)
 
     def rounded(self, value: Any) -> Any:
         """Each element on its own, by one rounding of its size."""
@@ -69,7 +80,22 @@ class Probe(Mode):
                 self.moved(torch.view_as_real(part), part.abs().unsqueeze(-1))
             elif self.noise and is_real(part):
                 self.noise.scale(part, self._unit(part))
+                if self.precision.fitting:  # float16 runs out of digits near 0
+                    self.moved(part, (part != 0).to(part.dtype).mul_(self.tiny / self.eps))
         return value
+
+    def constant(self, number: Any) -> Any:
+        """As half precision might hold it."""
+        slack = self.precision.slack(number) if isinstance(number, float) else 0.0
+        return number + self.noise.random.gauss(0, slack / 2) if self.noise and slack else number
+
+    def given(self, value: Tensor, parameter: bool) -> None:
+        if not (parameter or self.precision.half):
+            self.rounded(value)
+
+    def overflowed(self, value: Tensor, where: Tensor) -> None:
+        if self.noise:
+            value.masked_fill_(where, math.nan)
 
     def moved(self, value: Tensor, size: Tensor) -> Tensor:
         """By one rounding of `size`."""
@@ -77,24 +103,33 @@ class Probe(Mode):
             self.noise.shift(value, size.expand_as(value), self._unit(value))
         return value
 
-    def summed(self, value: Tensor, sizes: Callable[[], Tensor], terms: int, *of: Tensor) -> Tensor:
-        """A sum whose terms' sizes add up to `sizes()`. Errors line up where terms repeat."""
-        lined_up = terms / 8 * math.prod(map(self._repeats, of)) if terms > 64 else 0.0
+    def summed(self, value: Tensor, sizes: Sizes, terms: int, *of: Tensor) -> Tensor:
+        """A sum of terms, or of products, from these tensors. Errors line up where terms repeat."""
+        precision, coarse = self.precision, self.precision.half or self.precision.tf32
+        repeats = [*map(self._repeats, of)] if terms > (1 if coarse else 64) else [Repeats(0, 0)]
         if not self.noise:
             return value
-        size = sizes().mul_(1 + math.sqrt(terms) / 4)
-        if lined_up > 1:
+        size = sizes(1).mul_(1 + math.sqrt(terms) / 4)
+        if (lined_up := terms / 8 * math.prod(r.share for r in repeats)) > 1:
             size.add_(value.abs(), alpha=lined_up)
-        underflow = self.tiny / self.eps
-        return self.moved(value, size.add_(underflow).nan_to_num_(0.0, 0.0))
+        if coarse:
+            # Each term may have been stored, or its operands cut short. Equal ones round alike.
+            copies = 1 + terms * math.prod(r.chance for r in repeats)
+            unit = 1.0 if precision.half else 2 * precision.product_eps / self.eps * (len(of) - 1)
+            size.mul_(precision.sum_eps / self.eps)
+            size.add_(sizes(2).mul_(copies).addcmul_(value, value).sqrt_(), alpha=unit)
+        if precision.tf32 and of[1:]:  # a tensor core truncates, and so shrinks the whole
+            value.mul_(1 + self.noise.random.gauss(0, precision.product_eps / 2))
+        return self.moved(value, size.add_(self.tiny / self.eps).nan_to_num_(0.0, 0.0))
 
-    def _repeats(self, tensor: Tensor) -> float:
+    def _repeats(self, tensor: Tensor) -> Repeats:
         if self.noise:
             return next(self.known_repeats)
         places = torch.arange(min(SAMPLED, tensor.numel()), device=tensor.device)
         sample = tensor.take(places * 1_000_003 % max(tensor.numel(), 1)).float()
-        sample = sample[sample != 0]
-        self.course.repeats.append(1 - len(sample.unique()) / len(sample) if len(sample) else 0.0)
+        counts = sample[sample != 0].unique(return_counts=True)[1]
+        size, pairs = max(int(counts.sum()), 1), int((counts * (counts - 1)).sum())
+        self.course.repeats.append(Repeats(int((counts - 1).sum()) / size, pairs / size**2))
         return self.course.repeats[-1]
 
     def decided(self, operand: Tensor, decide: Any, winners: Tensor | None = None) -> Tensor:
@@ -145,6 +180,8 @@ def by_formula(formula: Any, probe: Probe, op: Any, *args: Any, **kwargs: Any) -
 
 
 def _as_a_whole(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if probe.precision.half and torch.Tag.pointwise in op.tags:
+        args = tuple(map(probe.constant, args))
     return probe.rounded(op(*args, **kwargs))
 
 

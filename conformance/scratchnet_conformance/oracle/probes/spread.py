@@ -15,6 +15,7 @@ from .probe import Course, Probe, magnification
 
 Run = Callable[[Probe], Mapping[Key, Tensor]]
 ROUNDS = (8, 16)  # how many probes in all; the second round only where the first leaves doubt
+HALF_ROUNDS = (16, 32)
 BLURRED = 0.1  # a bound that is, on the whole, this share of the values
 POOLED = 1 / 4  # of the spread that is usual for its row and column, which each element gets too
 UNSQUARABLE = 1e-150  # a spread below this is lost when it is squared
@@ -37,10 +38,10 @@ class Spread:
     probes: int
 
 
-def _blurred(value: np.ndarray, squares: np.ndarray, factor: float) -> bool:
+def _blurred(value: np.ndarray, squares: np.ndarray, factor: float, share: float) -> bool:
     """Not a tensor that is zero but for its noise: no number of probes would help that."""
     noise, size = math.sqrt(squares.sum()), float(np.linalg.norm(value))
-    return noise < size < noise * factor / BLURRED
+    return noise < size < noise * factor / share
 
 
 def _pool(squares: np.ndarray) -> None:
@@ -59,20 +60,23 @@ def spread_of(precision: Precision, run: Run, centre: Results, course: Course) -
     elements = max(sum(value.size for value in centre.values()), 1)
     # In float64 the reference rounds as much as the candidate does.
     scale = math.sqrt(1 + (FLOAT64.eps / precision.eps) ** 2) / magnification(precision)
-    for done, probes in zip((0, *ROUNDS), ROUNDS):
+    rounds, share = (HALF_ROUNDS, precision.decisive) if precision.half else (ROUNDS, BLURRED)
+    for done, probes in zip((0, *rounds), rounds):
         for seed in range(done, probes):
             found = dict(run(Probe(precision, course, seed)))
             for key, value in centre.items():
                 gap = from_torch([found.pop(key)])[0] - value
                 squares[key] += np.square(gap, out=np.asarray(gap))
         factor = spreads_allowed(probes, elements) * scale / math.sqrt(probes)
-        if not any(_blurred(centre[key], squares[key], factor) for key in centre):
+        if not any(_blurred(centre[key], squares[key], factor, share) for key in centre):
             break
     expected = {}
     for key, bound in squares.items():
         _pool(bound)
         np.sqrt(bound, out=bound)
         bound *= factor
-        bound += max(precision.tiny / precision.eps, UNSQUARABLE)
+        bound += max(
+            precision.underflow * (16 if precision.half else 1 / precision.eps), UNSQUARABLE
+        )
         expected[key] = Expected(centre[key], np.fmin(bound, np.inf, out=bound), probed=True)
     return Spread(expected, course, probes)

@@ -1,0 +1,1 @@
+"""The check of anything that torch can differentiate: a Function, a kernel or a module."""
