@@ -20,7 +20,12 @@ def judge(job, options):
     sample, dtype = SAMPLES[job[0]], job[1]
     if options.peers:
         return objections(sample, dtype), 0.0
-    report, faulty = check(sample, dtype, seed=options.seed), dtype in sample.faulty_in
+    faulty = dtype in sample.faulty_in
+    try:
+        report = check(sample, dtype, seed=options.seed)
+    except Exception as error:  # counts against the checker, whatever the label
+        print(sample.name, dtype, "raised", repr(error), flush=True)
+        return {"scratchnet": not faulty, "of which with a cause": False}, 0.0
     if report.verdict != ("fault" if faulty else "pass"):
         print(f"{sample.name}, labelled {'faulty' if faulty else 'correct'}: {report}", flush=True)
     elif faulty and options.causes:

@@ -42,7 +42,7 @@ def untried(keywords: Mapping[str, Any], passed: Collection[str], spellings: Any
 
 def function_class(function: Function) -> Any:
     """The `autograd.Function` whose `apply` this is, if any."""
-    owner = getattr(function, "__self__", None)
+    owner = getattr(function, "__name__", "") == "apply" and getattr(function, "__self__", None)
     return owner if isinstance(owner, type) and hasattr(owner, "setup_context") else None
 
 

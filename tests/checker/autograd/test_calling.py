@@ -14,8 +14,8 @@ from tests.conftest import failure
 
 
 class Leaky(torch.autograd.Function):
-    @staticmethod
-    def forward(x, unused="kept", negative_slope=0.01):
+    @classmethod
+    def forward(cls, x, unused="kept", negative_slope=0.01):
         assert unused == "kept"
         return torch.where(x > 0, x, x * negative_slope)
 
