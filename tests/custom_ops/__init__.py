@@ -50,6 +50,10 @@ def faulty_in_half(build):
     return _register(build, DTYPES[1:])
 
 
+def faulty_in_float32(build):
+    return _register(build, DTYPES[:1])
+
+
 def load():
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")

@@ -242,8 +242,9 @@ def softmax_op(kernel):
     return Op(kernel.apply, lambda x: x.softmax(-1), "(n,f)", ROWS)
 
 
-@correct
+@faulty
 def softmax_online():
+    """A first block of -inf makes the running sum NaN. It is right for finite logits."""
     return softmax_op(OnlineSoftmax)
 
 

@@ -61,8 +61,9 @@ class ChunkedCrossEntropy(Function):
         return dx, None
 
 
-@correct
+@faulty
 def cross_entropy_chunked():
+    """A chunk that is all -inf makes the loss NaN. It is right for finite logits."""
     return Op(ChunkedCrossEntropy.apply, mean_cross_entropy, LABELLED, VOCAB)
 
 

@@ -40,12 +40,17 @@ def handed(array: Array, dtype: str) -> Array:
     )
 
 
-def fitted(value: Any, precision: Precision) -> Any:
-    """Sizes that the range has no room for are drawn in towards it, and keep their order."""
+def fitted(value: Any, precision: Precision, far: bool = False) -> Any:
+    """Sizes whose products would leave the range are drawn in, and keep their order.
+
+    Those that are meant to be `far` out need only fit themselves.
+    """
     if precision.fitting is None or not _is_real(value):
         return value
     size = np.abs(value)
-    nearest = size.clip(*precision.fitting)
+    nearest = size.clip(
+        precision.fitting[0], precision.largest / 16 if far else precision.fitting[1]
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
         drawn_in = np.sign(value) * nearest * (size / nearest) ** (1 / 16)
     return np.where(size == nearest, value, drawn_in)

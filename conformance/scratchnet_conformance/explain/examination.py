@@ -66,9 +66,10 @@ def _in_float32(
 ) -> tuple[Cause | None, Place | None]:
     """Half precision's bound is too wide to test a cause by. Most faults show in float32 too."""
     wide, found = check.widened(), Survey()
-    attempt = wide.attempt(wide.example(choices))
+    attempt = wide.attempt(wide.example({**choices, "closely": False}))
     if not key or attempt.culprit != key or check.literal:
         return None, None
+    attempt = roomy if (roomy := wide.roomy(attempt)).culprit == key else attempt
     found.add(attempt)
     found.drawn = sample(wide.space, wide.call.seed + 1, FRESH) if wide.count else []
     small = shrunk(wide, attempt, wide.space) if wide.count else attempt

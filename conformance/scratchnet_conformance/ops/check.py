@@ -82,14 +82,15 @@ class OpCheck(LiveCheck):
             expected = self.op.expected(example := self._at(roomy))
         except (InputError, Undecidable):  # the first attempt reports it
             return self
-        if not loose_among(expected, self.precision.sharp):
-            return self
+        half = self.precision.half
+        if not loose_among(expected, self.precision.decisive if half else self.precision.sharp):
+            return replace(self, loose=half)
         share = min(AFFORDABLE / self.op.cost(example), 1)
         kinds = (
             self.corners if share > 0.2 else [c for c in self.corners if kind_of(c) in PLAIN_KINDS]
         )
         # In half precision, enough elements for some to stand well clear of their noise.
-        probed = examples.sizeable(self.posed, PROBED) if self.precision.half else [roomy] * PROBED
+        probed = examples.sizeable(self.posed, PROBED) if half else [roomy] * PROBED
         corners = [*({**choices, "closely": True} for choices in probed), *kinds]
         return replace(self, corners=corners, count=math.ceil(self.count * share), loose=True)
 

@@ -155,7 +155,8 @@ def _drawn(
         if first is not None and first.dtype.kind == "f" and item.kind == "real":
             array = fill.beside(rng, array, first, kind_of(choices))
         if item.kind in (*FREE, "positive"):
-            array = fitted(long_sums.shaped(array, choices, precision), precision)
+            array = long_sums.shaped(array, choices, precision)
+            array = fitted(array, precision, kind_of(choices) in fill.FAR)
         inputs[item.name] = fill.plainer(array, choices.get(f"plain {item.name}"))
     for extra in (extra for extra in row.extras if options.get(extra.name) is True):
         options[extra.name] = _array(extra, sizes, rng, plain)

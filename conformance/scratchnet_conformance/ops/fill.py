@@ -76,6 +76,7 @@ EXTREME = (
     *("saturation", "large values", "huge values", "a positive offset", "a negative offset"),
     *("rows of very different size", "near-constant rows", NEAR_EQUAL, RAW),
 )
+FAR = ("saturation", "huge values", "a negative offset")
 _RAW = st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=12).map(tuple)
 # Ordinary inputs come up more often, as they are the ones that tell most.
 SPACE: Space = {

@@ -57,6 +57,9 @@ class LongAxes:
                 cheap = self.affords(axis, block, CHEAP) and not self.quick
                 for size in (block - 1, block, block + 1)[0 if cheap else 2 :]:
                     yield tiny(posed, (axis, size))
+        # Just past a power of two, a window or a split can line up with the blocks after all.
+        for axis in posed.free:
+            yield tiny(posed, (axis, self.longest(axis, 1100) * 3 // 4 + 11))
         yield from (choices for ladder in pairs for choices in ladder)
         # Each option with a long axis, and those that mask with two. An option may square the cost.
         for option in alone(posed):
@@ -71,7 +74,7 @@ class LongAxes:
         if seconds * min(size / before, 16) ** 2 > HOPELESS * max(self.scale, 1):
             return None
         started, result = time.process_time(), attempt(choices)
-        if axes and size >= before:
+        if axes and size >= before and not result.probing:
             self.took[axes] = size, time.process_time() - started
         for axis, length in choices["stretch"] if result.tensors else ():
             self.reached[axis] = max(self.reached.get(axis, 0), length)

@@ -60,7 +60,9 @@ def _summed_to_one(attempt: Attempt) -> bool:
     yours, expected = attempt.pair
     slack = np.abs(expected.value).sum() * expected.value.size * attempt.precision.eps
     total, bound = (np.full(yours.shape, a.sum()) for a in (expected.value, expected.bound))
-    return agrees(yours, Expected(total, bound + slack))
+    # Zeros would fit a total that is lost in its bound, and a single element is its own.
+    summed = Expected(total, bound + slack)
+    return expected.value.size > 1 and agrees(yours, summed) and not agrees(total / 2, summed)
 
 
 ONE_NUMBER = Symptom("wrong-axis", "it is summed over every axis, to one number", _summed_to_one)
@@ -78,8 +80,9 @@ def of_shapes(evidence: Evidence) -> Iterator[Symptom]:
 
 
 def _at_kinks_only(op: TorchOp, tied: bool, attempt: Attempt) -> bool:
-    (yours, strict), span = attempt.pair, op.at_kinks(attempt.example)[attempt.failing[0].wrong[0]]
-    kinked = span.bound > 1e3 * strict.bound
+    (yours, strict), key = attempt.pair, attempt.failing[0].wrong[0]
+    worst = op.expected(attempt.example)[key] if strict.probed else strict  # as the span is
+    kinked = op.at_kinks(attempt.example)[key].bound > 1e3 * worst.bound
     return (not tied or op.tied(attempt.example)) and bool(kinked[shares(yours, strict) > 1].all())
 
 

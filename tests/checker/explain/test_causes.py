@@ -142,3 +142,16 @@ def test_a_breakdown_of_the_checker_is_no_raw_exception_and_no_pass(monkeypatch)
     assert report.verdict == "fault" and "the checker itself failed" in report.notes[0]
     monkeypatch.setattr("scratchnet_conformance.engine.attempt.compare", lambda *_: {}[0])
     assert failure(check_op, *ops.LINEAR, like="linear").verdict == "undecided"
+
+
+def test_zeros_are_not_taken_for_a_sum_over_every_axis():
+    def forward(x):
+        y = np.exp(x - x.max(1, keepdims=True))
+        return y / y.sum(1, keepdims=True), x
+
+    def backward(g, x):
+        y = forward(x)[0]
+        return y * (g - (g * y).sum(1, keepdims=True)) * (x.max() < 50)
+
+    report = failure(check_op, forward, backward, like="softmax")
+    assert not report.cause or "every axis" not in report.cause.text

@@ -6,10 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.precision import Precision
 from .tracker import Bound, NoRule, is_real, name_of, rule, unbounded_where
 
 # Correct code may reach these through 1 ± something, which costs eps however small the result.
 ABSOLUTE = {"sigmoid", "tanh", "log1p", "expm1", "erf", "erfc", "elu", "celu"}
+
+
+def near_zero(precision: Precision, name: str) -> float:
+    """In roundings of 1. A tanh is taken whole in float32: a soft cap would magnify any more."""
+    return precision.arithmetic_eps / precision.eps if name == "tanh" else name in ABSOLUTE
 
 
 @rule(
@@ -181,8 +187,8 @@ def pointwise(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
                 effect = unbounded_where(x.abs() <= error, effect)  # a pole lies between
             carried = effect + carried
     scale = max(args[1], 1.0) if name in ("elu", "celu") and len(args) > 1 else 1.0
-    absolute = bound.rounding * scale * (name in ABSOLUTE) + bound.precision.approximation(name)
-    return bound.rounded(result, carried, absolute)
+    absolute = bound.rounding * scale * near_zero(bound.precision, name)
+    return bound.rounded(result, carried, absolute + bound.precision.approximation(name))
 
 
 def _negative(exponent: Any) -> bool:

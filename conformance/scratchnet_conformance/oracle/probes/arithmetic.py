@@ -48,7 +48,8 @@ def may_be_approximate(probe: Probe, op: Any, x: Tensor) -> Any:
 def through_one(probe: Probe, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Correct code may go through 1 ± something. A sigmoid must stay between 0 and 1."""
     result: Tensor = op(x, *args, **kwargs)
-    probe.moved(result, result.abs().add_(1 + _approximation(probe, op)))
+    absolute = rules.near_zero(probe.precision, name_of(op))
+    probe.moved(result, result.abs().add_(absolute + _approximation(probe, op)))
     return result.clamp_(0, 1) if name_of(op) == "sigmoid" else result
 
 
@@ -63,6 +64,9 @@ def accumulate(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     def sizes(power: int) -> Any:
         return op(*_sizes(power, *args), **kwargs).abs_().mul_(weight ** (power - 1))
 
+    if probe.precision.half and not torch.is_grad_enabled():
+        # A backward may form it another way, and then its error cancels nothing.
+        probe.moved(result, probe.strayed(result))
     return probe.summed(result, sizes, terms, args[0])
 
 
@@ -120,6 +124,16 @@ def softmax(probe: Probe, op: Any, *args: Any) -> Tensor:
     if probe.noise:  # code may take exp(x - logsumexp), and so round at the size of x
         size = 2 * args[0].abs().nan_to_num_(0.0, 0.0)
         probe.moved(result, size if formula is _log_softmax else size.mul_(result))
+    return result
+
+
+@handles("_softmax_backward_data")
+def softmax_backward(probe: Probe, op: Any, g: Tensor, y: Tensor, dim: int, dtype: Any) -> Any:
+    """Fused attention takes Σ g y from its stored output, where the errors of all g line up."""
+    result = by_formula(FORMULAS[name_of(op)], probe, op, g, y, dim, dtype)
+    if probe.precision.half:
+        size = (y * probe.strayed(g)).sum(dim, keepdim=True)
+        result.addcmul_(y, probe.moved(torch.zeros_like(size), size))
     return result
 
 

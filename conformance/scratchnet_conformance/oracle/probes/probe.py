@@ -54,6 +54,7 @@ class Course:
     turned: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
     repeats: list[Repeats] = field(default_factory=list)
+    exact: list[Tensor] = field(default_factory=list)  # of tensors that a kernel may compute again
 
 
 def magnification(precision: Precision) -> float:
@@ -68,6 +69,7 @@ class Probe(Mode):
         self.course, self.noise = course, None if seed is None else Noise(seed)
         self.magnified = magnification(precision)
         self.decisions, self.known_repeats = iter(course.decisions), iter(course.repeats)
+        self.known_exact = iter(course.exact)
 
     def _unit(self, value: Tensor) -> float:
         own = 0.0 if value.dtype is torch.float64 else torch.finfo(value.dtype).eps
@@ -102,6 +104,13 @@ class Probe(Mode):
         if self.noise:
             self.noise.shift(value, size.expand_as(value), self._unit(value))
         return value
+
+    def strayed(self, value: Tensor) -> Tensor:
+        """How far the noise so far has moved it, in roundings."""
+        if not self.noise:
+            self.course.exact.append(value.clone())
+            return torch.zeros_like(value)
+        return (value - next(self.known_exact)).abs_().nan_to_num_(0.0, 0.0).div_(self._unit(value))
 
     def summed(self, value: Tensor, sizes: Sizes, terms: int, *of: Tensor) -> Tensor:
         """A sum of terms, or of products, from these tensors. Errors line up where terms repeat."""
