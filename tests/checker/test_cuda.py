@@ -1,5 +1,7 @@
 """The CUDA path. `make test-cuda` runs these on a machine with a GPU."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from scratchnet import InputError, ops, prepare
-from scratchnet_conformance import check_op, check_training
+from scratchnet_conformance import check_autograd, check_op, check_training
 from scratchnet_conformance.suite.wiring import as_loop
 from tests.collection.registry import cause_is_true, check, load
 from tests.conftest import ROOT, command, failure, python
-from tests.torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
+from tests.torch_as_candidate import CUSTOM, ROWS, of_custom, of_row, with_options
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 WIDE = {"shapes": "(n,i),(o,i),(o)", "sizes": dict.fromkeys("nio", 64), "dtype": "float32"}
@@ -145,3 +147,42 @@ def test_a_diagnosis_leaves_the_gpu_usable():
 
     report = failure(check_op, mse, lambda g, c: np.sin(c.error), like="mse_loss", device="cuda")
     assert report.verdict == "fault" and torch.ones(1, device="cuda").item() == 1
+
+
+DTYPES = ["float32", "float16", "bfloat16"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["triton_rms_norm", "triton_attention"])
+def test_the_triton_examples(name, dtype):
+    assert importlib.import_module(f"examples.{name}").check(device="cuda", dtype=dtype).passed
+
+
+def test_tf32_in_a_dot_is_named(tmp_path):
+    source = (ROOT / "examples" / "triton_attention.py").read_text()
+    (tmp_path / "kernel.py").write_text(source.replace('"ieee"', '"tf32"'))
+    assert "accept=['tf32']" in python(tmp_path / "kernel.py").err
+
+
+def test_a_stray_write_of_a_triton_kernel(tmp_path):
+    source = (ROOT / "examples" / "triton_rms_norm.py").read_text()
+    (tmp_path / "kernel.py").write_text(source.replace("rstd, row < rows)\n", "rstd)\n"))
+    assert "writes past the end" in python(tmp_path / "kernel.py").err
+
+
+def test_a_lost_device_names_the_example():
+    program = """
+import torch
+from scratchnet_conformance import check_autograd
+def kernel(x):
+    return x.tanh()[torch.arange(len(x), device=x.device) + (len(x) == 33)]
+check_autograd(kernel, like=torch.tanh, shapes="(n)", device="cuda")
+"""
+    assert "The device is lost" in (text := python("-c", program).err) and "(33,)" in text
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("name", ["linear", "conv2d", "layer_norm", "scaled_dot_product_attention"])
+def test_torchs_fused_kernels_pass_in_half_precision(name, dtype):
+    heads = {"shapes": "(n,2,l,16),(n,2,s,16),(n,2,s,16)"} if "attention" in name else {}
+    assert check_autograd(with_options(name), name, dtype=dtype, device="cuda", **heads).passed

@@ -73,6 +73,7 @@ class Candidate:
         self.layout = Layout(variants, call.precision.held)
         self.loans: list[Loan] = []
         self.allocations = Allocations(CLEAN_NEW not in example.manner)
+        self.stock = StockKernelsInFloat32()
         self.parameters = {
             name: nn.Parameter(self._lend(name, example.inputs[name]), name in example.learns)
             for name in parameters_by_name(call.first)
@@ -100,8 +101,8 @@ class Candidate:
 
     def _run(self, stage: Stage, function: Callable[[], Any]) -> Any:
         def finished() -> Any:
-            stock = StockKernelsInFloat32() if STOCK_WIDENED in self.example.manner else None
-            with self.allocations, stock or nullcontext():
+            widened = STOCK_WIDENED in self.example.manner
+            with self.allocations, self.stock if widened else nullcontext():
                 result = function()
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)  # or its error would surface somewhere else
@@ -226,7 +227,8 @@ class Candidate:
         except Breakage as breakage:
             breakages.append(breakage)
         first = next(filter(None, breakages), None)
-        return Step(None, results, kept=kept, needs=(FIXED_MASK,) * (fixed and not first)), first
+        needs = (FIXED_MASK,) * (fixed and not first)
+        return Step(None, results, kept=kept, needs=needs, notes=self.stock.notes), first
 
 
 def run(call: Call, variants: Variants, example: Example) -> Iterator[Step]:

@@ -45,10 +45,6 @@ WAIVED = {CONTIGUOUS: STRIDES} | dict.fromkeys(
     (*OVERWRITES.values(), ONE_BACKWARD), SECOND_BACKWARD
 )
 WHOLE_IN_TF32 = 2048
-STOCK_IS_OFF = (
-    "one of torch's own backward kernels loses digits in {}, and your code calls it. Where "
-    "that showed, your code was judged with those kernels run in float32."
-)
 
 
 def _narrowed(example: Example, name: str) -> Sequence[np.ndarray]:
@@ -126,10 +122,10 @@ class AutogradCheck(OpCheck):
             return attempt
         widened = replace(example, manner=(*example.manner, STOCK_WIDENED))
         with suppress(Breakage):
-            then, now = attempt.failing[0].step.results, next(self.run(widened)).results
-            if not all(np.array_equal(then[key], now[key], True) for key in now):
-                attempt = super().attempt(widened, *more, **keywords)
-                attempt.torch_side_off = STOCK_IS_OFF.format(self.call.dtype) * (not attempt.failed)
+            if next(self.run(widened)).notes:  # it calls such a kernel
+                again = super().attempt(widened, *more, **keywords)
+                note, again.notes = " ".join(again.notes), []
+                return replace(again, torch_side_off="" if again.failed else note)
         return attempt
 
     def cost(self, example: Example) -> float:
@@ -193,6 +189,8 @@ class AutogradCheck(OpCheck):
 
     def describe(self, attempt: Attempt, survey: Survey, report: Report) -> dict[str, Any] | None:
         spelt = super().describe(attempt, survey, report)
+        if attempt.breakage and attempt.breakage.refusal and not attempt.example.choices["form"]:
+            report.notes.append("if your code is not meant for such sizes, name its own in sizes=.")
         return None if attempt.example.meanwhile else spelt  # the other call has to be drawn
 
     def recordable(self) -> list[Example]:

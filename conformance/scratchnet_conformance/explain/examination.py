@@ -2,31 +2,25 @@
 
 import math
 import os
-from contextlib import suppress
 from dataclasses import replace
 
 from scratchnet.errors import InputError
 
 from ..core.candidate import Crash
-from ..core.example import Choices, kind_of
-from ..core.expected import Key
-from ..core.report import Cause, Place, Report, Undecidable
+from ..core.example import kind_of
+from ..core.report import Report, Undecidable
 from ..engine.attempt import Attempt
 from ..engine.bias import Bias
-from ..engine.search import Kept, sample
+from ..engine.search import Kept
 from ..engine.survey import Survey, survey
 from ..engine.verdict import conclude, locate, name_the_layer, seen_cause
+from .causes import cause_of, in_float32
 from .conventions import best_reading
-from .diagnosis import INAPPLICABLE, Evidence, diagnose
-from .live import FRESH, LiveCheck
+from .live import LiveCheck
 from .shrinking import shrunk
 from .snippets import snippet
 
 FEWEST_DIGITS = 3
-OF_NO_LAYER = (
-    *("accumulation", "clipping", "dropped-batch", "integer", "labels", "leftover-state"),
-    *("lost-precision", "schedule"),
-)
 
 
 def _extent(found: Survey, failure: Attempt, small: Attempt) -> str:
@@ -61,44 +55,6 @@ def _digits(check: LiveCheck, found: Survey) -> list[str]:
     return []
 
 
-def _in_float32(
-    check: LiveCheck, choices: Choices, key: Key | None
-) -> tuple[Cause | None, Place | None]:
-    """Half precision's bound is too wide to test a cause by. Most faults show in float32 too."""
-    wide, found = check.widened(), Survey()
-    attempt = wide.attempt(wide.example({**choices, "closely": False}))
-    if not key or attempt.culprit != key or check.literal:
-        return None, None
-    attempt = roomy if (roomy := wide.roomy(attempt)).culprit == key else attempt
-    found.add(attempt)
-    found.drawn = sample(wide.space, wide.call.seed + 1, FRESH) if wide.count else []
-    small = shrunk(wide, attempt, wide.space) if wide.count else attempt
-    cause, place, _ = _cause(wide, attempt, small, found)
-    return (None, None) if cause and cause.kind == "lost-precision" else (cause, place)
-
-
-def _cause(
-    check: LiveCheck, failure: Attempt, small: Attempt, found: Survey
-) -> tuple[Cause | None, Place | None, str]:
-    """And the layer, and without a cause whatever is known of where the error lies."""
-    failure, cause, place, where = check.cheapest(failure, small), None, None, ""
-    if check.precision.half:
-        cause, place = _in_float32(check, failure.example.choices, failure.culprit)
-        if cause:
-            return cause, place, ""
-    examples = [failure.example] if check.literal else check.fresh(failure, found)
-    evidence = Evidence(check, failure, examples, small)
-    with suppress(*INAPPLICABLE):
-        place = place or (check.place(evidence) if failure.failing else None)
-    own = place.cause if place else None
-    # Bugs of the whole check are dear to try on a deep model, and none lies in one forward.
-    settled = own or (failure.deep and place and place.stage == "forward" and place.layers)
-    if not (check.literal or (settled and failure.probing)):
-        cause = diagnose(evidence, check.explanations(evidence))
-        where = "" if cause or own or failure.deep else check.where(evidence)
-    return cause or own, None if cause and cause.kind in OF_NO_LAYER and not own else place, where
-
-
 def _explain(check: LiveCheck, failure: Attempt, found: Survey, report: Report) -> None:
     small = (
         shrunk(check, failure, found.plan.space if found.plan else check.space)
@@ -111,7 +67,7 @@ def _explain(check: LiveCheck, failure: Attempt, found: Survey, report: Report) 
     raised = failure.breakage and failure.breakage.kind == "exception"
     place = None
     if not report.cause and (failure.failing or raised):
-        report.cause, place, report.where = _cause(check, failure, small, found)
+        report.cause, place, report.where = cause_of(check, failure, small, found)
         if not (check.literal or failure.deep or check.precision.half):
             report.notes += _digits(check, found)
     example = check.describe(small, found, report)
@@ -123,7 +79,7 @@ def _explain(check: LiveCheck, failure: Attempt, found: Survey, report: Report) 
 
 def _explain_bias(check: LiveCheck, bias: Bias, report: Report) -> None:
     report.snippet = snippet(check.call, report.accept, None)
-    report.cause, place = _in_float32(check, bias.choices, bias.key)
+    report.cause, place = in_float32(check, bias.choices, bias.key)
     if place := place or (check.layer_in(some) if (some := check.averaged()) else None):
         name_the_layer(place, report)
 

@@ -22,7 +22,8 @@ def show(value: Any) -> str:
     if not isinstance(value, (np.ndarray, np.generic)):
         return repr(value)
     if value.size > SHOWN_ELEMENTS:
-        return f"<{value.dtype} array of shape {value.shape}>"
+        kind = "" if value.dtype.kind == "f" else f"{value.dtype} "  # the headline has theirs
+        return f"<{kind}array of shape {value.shape}>"
     text = np.array2string(
         np.asarray(value),
         separator=", ",

@@ -33,10 +33,11 @@ def too_alike(one: Array, other: Array, rate: float) -> bool:
 def recovered(example: Example, results: Results, second: Array) -> tuple[Array, bool]:
     """The mask, and whether a second output has the same. At a 0 only the gradient shows it."""
     (name, x), g, rate = next(iter(example.inputs.items())), example.upstream[0], example.drop_rate
-    gradient = results.get(Key("backward", name), g)
-    shown = np.where(x == 0, gradient if gradient.shape == g.shape else g, results[OUTPUT])
+    gradient = results.get(Key("backward", name), np.zeros(0))
+    telling = gradient.shape == g.shape
+    shown = np.where(x == 0, gradient if telling else 0, results[OUTPUT])
     assert rate is not None
-    kept = completed(shown != 0, (x == 0) & (g == 0), rate)
+    kept = completed(shown != 0, (x == 0) & (g * telling == 0), rate)
     return kept, too_alike(kept[x != 0], np.resize(second, x.shape)[x != 0] != 0, rate)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from scratchnet.milestones import MILESTONES
 from scratchnet.text import jsonable
 
-from ..core.precision import PRECISIONS
+from ..core.precision import FULL
 from ..core.report import coarsest
 from .settings import Settings
 
@@ -74,7 +74,7 @@ def _row(name: str, tests: list[Facts]) -> Facts:
     row["used"] = max(shares, default=None)
     row["resolution"] = {
         dtype: coarsest([c["resolution"] or math.inf for c in checks if c["dtype"] == dtype])
-        for dtype in PRECISIONS
+        for dtype in FULL
     }
     return row
 

@@ -5,7 +5,7 @@ import torch
 
 from scratchnet_conformance import check_autograd
 from tests.checker.autograd.ops import SHAPES, fused, scaled_tanh
-from tests.conftest import failure
+from tests.conftest import each, failure
 
 QUICK = {"like": scaled_tanh, "shapes": SHAPES, "profile": "quick"}
 
@@ -35,7 +35,7 @@ def test_a_sound_kernel_passes_and_says_what_was_tried():
         ("spoils what it saved", "leftover-state", "first backward spoils"),
     ],
 )
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", each(["float32", "bfloat16"], 2))
 def test_each_is_named_and_reproduced(fault, kind, words, dtype):
     candidate = fused(fault)
     report = failure(check_autograd, candidate, **QUICK, dtype=dtype)

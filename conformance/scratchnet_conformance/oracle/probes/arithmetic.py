@@ -64,7 +64,7 @@ def accumulate(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     def sizes(power: int) -> Any:
         return op(*_sizes(power, *args), **kwargs).abs_().mul_(weight ** (power - 1))
 
-    if probe.precision.half and not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         # A backward may form it another way, and then its error cancels nothing.
         probe.moved(result, probe.strayed(result))
     return probe.summed(result, sizes, terms, args[0])
@@ -131,10 +131,8 @@ def softmax(probe: Probe, op: Any, *args: Any) -> Tensor:
 def softmax_backward(probe: Probe, op: Any, g: Tensor, y: Tensor, dim: int, dtype: Any) -> Any:
     """Fused attention takes Σ g y from its stored output, where the errors of all g line up."""
     result = by_formula(FORMULAS[name_of(op)], probe, op, g, y, dim, dtype)
-    if probe.precision.half:
-        size = (y * probe.strayed(g)).sum(dim, keepdim=True)
-        result.addcmul_(y, probe.moved(torch.zeros_like(size), size))
-    return result
+    size = (y * probe.strayed(g)).sum(dim, keepdim=True)
+    return result.addcmul_(y, probe.moved(torch.zeros_like(size), size))
 
 
 @handles("binary_cross_entropy", "binary_cross_entropy_backward")
