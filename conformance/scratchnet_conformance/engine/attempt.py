@@ -195,6 +195,12 @@ class Attempt:
         return bool(self.tensors or self.failed or self.limits)
 
     @property
+    def answered(self) -> bool:
+        """Not if a whole tensor was beyond the range of its dtype."""
+        values = (expected.value for expected in self.last.expected.values()) if self.last else ()
+        return bool(self.tensors) and all(np.isfinite(a).any() or not a.size for a in values)
+
+    @property
     def culprit(self) -> Key | None:
         """The first wrong tensor."""
         return self.failing[0].wrong[0] if self.failing else None

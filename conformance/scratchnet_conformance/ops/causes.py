@@ -147,7 +147,7 @@ class Causes:
     def _of_numbers(self, plant: Planter, choices: Choices, masked: bool) -> Iterator[Explanation]:
         evidence, kind = self.evidence, kind_of(choices)
         yield from bugs.known(self.posed, plant)
-        yield from (self._factor, symptoms.ONE_NUMBER)
+        yield from (self._factor, symptoms.one_number)
         yield from symptoms.of_kinks(self.op) if plant.backward else ()
         yield from symptoms.OF_ROUTING if plant.backward else ()
         yield from symptoms.of_repeats(evidence) if plant.backward else ()

@@ -47,6 +47,6 @@ def _longest(array: Any) -> int:
 
 def lost_digits(evidence: Evidence) -> Symptom:
     dtype = evidence.check.call.dtype
-    text = "something that needs float32, such as a running sum, a statistic or a position,"
-    text += f" is kept in {dtype}: the same numbers are right in float32"
+    text = "the same numbers are right in float32, so some step depends on the dtype: most often a"
+    text += f" running sum, a statistic or a position that is kept in {dtype}"
     return Symptom("lost-precision", text, lambda attempt: _in_float32(evidence, attempt))

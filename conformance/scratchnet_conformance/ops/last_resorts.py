@@ -14,9 +14,10 @@ from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom
 
 def _reordered(attempt: Attempt) -> bool:
     yours, expected = attempt.pair
-    order = np.argsort(expected.value, None)
-    ordered = Expected(expected.value.ravel()[order], np.full(order.shape, expected.bound.max()))
-    return agrees(np.sort(yours, None), ordered)
+    values, widest = np.sort(expected.value, None), expected.bound.max()
+    # Sorted numbers fit anyway, if the bound is about as wide as the error or as their spacing.
+    gaps = np.abs(yours - expected.value).max(), np.ptp(values) / values.size
+    return 10 * widest < min(gaps) and agrees(np.sort(yours, None), Expected(values, widest))
 
 
 def _halves_exchanged(attempt: Attempt) -> bool:
@@ -64,7 +65,7 @@ def _threshold(evidence: Evidence) -> Cause | None:
     below = int(np.count_nonzero(np.array(sizes) < start))
     if start < 1 or min(below, sum(wrong)) < 10 * ENOUGH:
         return None
-    text = f"only inputs of {start:.3g} or more are wrong, as when a shortcut starts too soon"
+    text = f"only inputs of size {start:.3g} or more are wrong, as when a shortcut starts too soon"
     return Cause("threshold", text, len(evidence.wrong))
 
 

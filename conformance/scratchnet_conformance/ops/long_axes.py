@@ -76,6 +76,6 @@ class LongAxes:
         started, result = time.process_time(), attempt(choices)
         if axes and size >= before and not result.probing:
             self.took[axes] = size, time.process_time() - started
-        for axis, length in choices["stretch"] if result.tensors else ():
+        for axis, length in choices["stretch"] if result.answered else ():
             self.reached[axis] = max(self.reached.get(axis, 0), length)
         return result

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..core.arrays import cast
 from ..core.expected import Expected, agrees, shares
+from ..core.report import Cause
 from ..engine.attempt import Attempt, Reference
-from ..explain.diagnosis import Evidence, Symptom
+from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom
 from .examples import VIEWS
 from .torch_op import TorchOp
 
@@ -56,23 +57,27 @@ def _cut_short(attempt: Attempt) -> bool:
     return agrees(yours, Expected(expected.value[start], expected.bound[start])) and yours.size > 0
 
 
-def _summed_to_one(attempt: Attempt) -> bool:
-    yours, expected = attempt.pair
-    slack = np.abs(expected.value).sum() * expected.value.size * attempt.precision.eps
-    total, bound = (np.full(yours.shape, a.sum()) for a in (expected.value, expected.bound))
-    # Zeros would fit a total that is lost in its bound, and a single element is its own.
-    summed = Expected(total, bound + slack)
-    return expected.value.size > 1 and agrees(yours, summed) and not agrees(total / 2, summed)
+def one_number(evidence: Evidence) -> Cause | None:
+    telling = 0
+    for attempt in evidence.wrong:
+        yours, expected = attempt.pair
+        slack = np.abs(expected.value).sum() * expected.value.size * attempt.precision.eps
+        total, bound = (np.full(yours.shape, a.sum()) for a in (expected.value, expected.bound))
+        if not agrees(yours, summed := Expected(total, bound + slack)):
+            return None
+        # Zeros would fit a total that is lost in its bound, and a single element is its own.
+        telling += expected.value.size > 1 and not agrees(total / 2, summed)
+    text = "it is summed over every axis, to one number"
+    return Cause("wrong-axis", text, len(evidence.wrong)) if telling >= ENOUGH else None
 
 
-ONE_NUMBER = Symptom("wrong-axis", "it is summed over every axis, to one number", _summed_to_one)
 CUT_SHORT = Symptom("shape", "the numbers are right, but the last places are cut off", _cut_short)
 
 
-def of_shapes(evidence: Evidence) -> Iterator[Symptom]:
+def of_shapes(evidence: Evidence) -> Iterator[Explanation]:
     text = "the numbers are right, but an axis of length 1 is dropped or added"
     yield Symptom("shape", text, _squeezed)
-    yield ONE_NUMBER
+    yield one_number
     if evidence.key and evidence.key.stage == "backward":
         yield CUT_SHORT
         text = f"{evidence.key} is not summed over the axis along which its input was shared"

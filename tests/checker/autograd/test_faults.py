@@ -64,7 +64,7 @@ def test_what_the_code_refuses_is_a_limit():
     report = check_autograd(fused("asserts contiguity"), **QUICK)
     assert report.limits == ["inputs with strides"] and "inputs with strides" not in report.covered
     report = check_autograd(fused("refuses long rows"), **QUICK)
-    assert report.limits == ["some lengths of f"] and "f to 513" in report.covered[0]
+    assert report.limits == ["some lengths of f"] and "f to 779" in report.covered[0]
 
 
 def test_an_op_that_says_it_works_in_place():

@@ -137,7 +137,7 @@ def test_an_option_is_not_blamed_for_the_sizes_that_it_brings():
 
 
 def test_a_breakdown_of_the_checker_is_no_raw_exception_and_no_pass(monkeypatch):
-    monkeypatch.setattr("scratchnet_conformance.explain.examination.diagnose", lambda *_: {}[0])
+    monkeypatch.setattr("scratchnet_conformance.explain.causes.diagnose", lambda *_: {}[0])
     report = failure(check_op, ops.linear, mean_bias, like="linear")
     assert report.verdict == "fault" and "the checker itself failed" in report.notes[0]
     monkeypatch.setattr("scratchnet_conformance.engine.attempt.compare", lambda *_: {}[0])

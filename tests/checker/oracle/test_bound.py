@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scratchnet_conformance import check_op, check_optimizer
-from scratchnet_conformance.core.precision import FLOAT32
+from scratchnet_conformance.core.precision import FLOAT32, PRECISIONS
 from scratchnet_conformance.oracle.bound import Bound, composites
 from tests.torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
 
@@ -82,3 +82,12 @@ def test_the_deviation_of_a_constant_row_is_a_kink():
     assert check_op(
         *of_custom(like), like=like, shapes=shapes, example=example, dtype="float32"
     ).passed
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
+def test_a_mask_of_minus_infinity_leaves_the_other_places_bounded(dtype):
+    x = torch.linspace(-1, 1, 9, dtype=torch.float64).view(3, 3)
+    with Bound(PRECISIONS[dtype]) as bound:
+        masked = x.masked_fill(torch.ones(3, 3, dtype=torch.bool).triu(1), -torch.inf)
+        weights = (torch.cat([masked * 2, x], -1) / 3).softmax(-1)
+    assert bound.error(weights).max() < 50 * bound.eps

@@ -14,7 +14,7 @@ from scratchnet_conformance import check_op
         ({"accept": "weight_in_out"}, "Did you mean 'weights_in_out'?"),
         ({"accept": "eps"}, "needs a number"),
         ({"options": {"slope": 1}}, "unknown option"),
-        ({"dtype": "float16"}, "unknown dtype"),
+        ({"dtype": "float8"}, "unknown dtype"),
         ({"device": "cuda:99"}, "cuda:99"),
         ({"like": torch.exp}, "needs shapes="),
         ({"shapes": "n,f"}, "expected a signature"),

@@ -220,6 +220,7 @@ def test_clipping(how, grads):
         )
 
 
+@pytest.mark.thorough
 def test_a_loose_bound_blames_neither_the_backward_nor_float32():
     def deep():
         blocks = lambda: [nn.TransformerEncoderLayer(4, 1, 8, 0.0, "gelu") for _ in range(4)]  # noqa: E731

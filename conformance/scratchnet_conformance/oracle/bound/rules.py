@@ -136,6 +136,12 @@ def _size(value: Any) -> Any:
     return value.abs() if value.is_floating_point() else value.double().abs()
 
 
+def _scaled(bound: Bound, result: Tensor, x: Any, carried: Any) -> Tensor:
+    """By a number, as a temperature scales logits. What is masked with -inf stays exactly that."""
+    bound.error(bound.rounded(result, carried)).masked_fill_(x.isneginf(), 0.0)
+    return result
+
+
 @rule("mul")
 def multiply(bound: Bound, op: Any, a: Any, b: Any) -> Tensor:
     result: Tensor = op(a, b)
@@ -143,7 +149,7 @@ def multiply(bound: Bound, op: Any, a: Any, b: Any) -> Tensor:
         return result
     error_a = bound.error(a)
     if not isinstance(b, Tensor):
-        return bound.rounded(result, error_a * abs(b))
+        return _scaled(bound, result, a, error_a * abs(b))
     error_b = bound.error(b)
     return bound.rounded(result, error_a * (_size(b) + error_b) + _size(a) * error_b)
 
@@ -154,7 +160,7 @@ def divide(bound: Bound, op: Any, a: Any, b: Any, **kwargs: Any) -> Tensor:
         return pointwise(bound, op, a, b, **kwargs)  # type: ignore[no-any-return]
     result: Tensor = op(a, b, **kwargs)
     if not isinstance(b, Tensor):
-        return bound.rounded(result, bound.error(a) / abs(b) if b else math.inf)
+        return _scaled(bound, result, a, bound.error(a) / abs(b) if b else math.inf)
     error_b = bound.error(b)
     least = (_size(b) - error_b).clamp_(min=0)
     return bound.rounded(result, (result.abs() * error_b + bound.error(a)) / least)

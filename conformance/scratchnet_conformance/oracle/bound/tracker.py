@@ -70,6 +70,8 @@ def _fills_storage(tensor: Tensor) -> bool:
 
 
 def _beyond(value: Any, limit: float) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(_beyond(item, limit) for item in value)
     if is_real(value):
         return bool(value.numel() and value.abs().amax() > limit)
     return isinstance(value, float) and abs(value) > limit
@@ -221,7 +223,8 @@ class Bound(Mode):
             for pair in zip(actual, derived):
                 self.reconcile(*pair)
         elif is_real(actual) and is_real(derived) and actual.numel() == derived.numel():
-            gap = (actual - derived.reshape(actual.shape)).abs().double()
+            other = derived.reshape(actual.shape)  # equal infinities, as of a mask, have no gap
+            gap = (actual - other).abs().double().masked_fill_(actual == other, 0.0)
             self.track(actual, gap.add_(self.error(derived).reshape(actual.shape)))
         return actual
 

@@ -64,8 +64,9 @@ def accumulate(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     def sizes(power: int) -> Any:
         return op(*_sizes(power, *args), **kwargs).abs_().mul_(weight ** (power - 1))
 
-    if not torch.is_grad_enabled():
-        # A backward may form it another way, and then its error cancels nothing.
+    of_rows = result.shape == (*args[0].shape[:-1], 1)
+    if (of_rows or probe.precision.half) and not torch.is_grad_enabled():
+        # A fused backward may form it another way, and then its error cancels nothing.
         probe.moved(result, probe.strayed(result))
     return probe.summed(result, sizes, terms, args[0])
 

@@ -19,7 +19,7 @@ def test_correct(name):
         ("cnn", "bn_backward_no_mean_term", "missing-term"),
         ("encoder", "softmax_diagonal_only", "missing-term"),
         ("mlp", "leaky_slope_dropped", "wrong-function"),
-        ("resnet", "same_padding_off_centre", None),
+        pytest.param("resnet", "same_padding_off_centre", None, marks=pytest.mark.thorough),
         ("unet", "kernel_not_flipped", "transpose"),
     ],
 )
