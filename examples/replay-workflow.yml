@@ -12,7 +12,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install jinja2 numpy pytest rich safetensors threadpoolctl typer
+      - run: pip install jinja2 ml-dtypes numpy pytest rich safetensors threadpoolctl typer
       - run: pip install --no-deps "$SCRATCHNET"
         env:
           SCRATCHNET: ${{ vars.SCRATCHNET }}

@@ -5,11 +5,12 @@ import os
 import numpy as np
 
 from .errors import InputError, require, require_type
-from .files import write_atomically
+from .files import Output
 from .network import Network
 from .storage import decode, encode
 
 FORMAT_VERSION = 1
+CHECKPOINT = Output("checkpoint", rb'.{8}\{"__metadata__":\{"scratchnet":"[^}]*"checkpoint')
 
 
 def save_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
@@ -18,7 +19,7 @@ def save_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
     content = encode(
         network.parameters, "checkpoint", FORMAT_VERSION, activation=network.activation
     )
-    write_atomically(path, content)
+    CHECKPOINT.write(path, content)
 
 
 def load_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
@@ -31,7 +32,7 @@ def load_checkpoint(path: str | os.PathLike[str], network: Network) -> None:
             f"it was trained with {activation}, not {network.activation}",
         )
         require(
-            all((np.abs(values) <= largest).all() for values in parameters.values()),
+            all((np.abs(a.astype(float)) <= largest).all() for a in parameters.values()),
             f"it holds NaN, infinity or numbers too large for {network.flat.dtype}",
         )
         network.load(parameters)

@@ -1,11 +1,15 @@
-"""Writing a file so that a full disk or Ctrl-C leaves the old one whole."""
+"""Writing a file so that nothing is lost: not to a full disk, to Ctrl-C or to a wrong name."""
 
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import InputError, require
+
+OPENING = 4096  # bytes
 
 
 def require_writable(path: Path) -> None:
@@ -34,3 +38,36 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{path}: could not be written: {error.strerror}") from None
+
+
+class Output(NamedTuple):
+    """A kind of file that scratchnet writes, which replaces only a file of the same kind."""
+
+    name: str
+    opening: bytes  # a pattern for how such a file begins, from any release
+
+    def require_room(self, path: str | os.PathLike[str]) -> None:
+        require_writable(path := Path(path))
+        if path.exists():
+            require(path.is_file(), f"{path}: is not a regular file")
+            require(os.access(path, os.R_OK), f"{path}: no permission to read it")
+            with path.open("rb") as file:
+                start = file.read(OPENING)
+            require(
+                not start or re.match(self.opening, start, re.DOTALL),
+                f"{path}: this is not a {self.name} of scratchnet's, so it is not overwritten; "
+                f"give the {self.name} another name",
+            )
+
+    def write(self, path: str | os.PathLike[str], content: bytes) -> None:
+        self.require_room(path)
+        write_atomically(path, content)
+
+
+def require_distinct(paths: dict[str, Path | None]) -> None:
+    """By what they are for, the files that one run reads or writes."""
+    uses: dict[Path, str] = {}
+    for use, path in paths.items():
+        if path:
+            other = uses.setdefault(path.resolve(), use)
+            require(other == use, f"{path}: it is both {other} and {use}; give each its own name")

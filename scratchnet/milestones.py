@@ -114,4 +114,8 @@ def milestone(name: str, **changes: Any) -> Milestone:
         require_known(key, known, f"option for {name}:")
     settings = {key: changes.pop(key, default) for key, default in base.settings.items()}
     recipe = replace(base.recipe, **_implied(base.recipe, changes) | changes)
+    idle = "activation" in changes and not recipe.hidden
+    require(
+        not idle, "the activation has no effect: it is that of hidden layers, and there is none"
+    )
     return replace(base, recipe=recipe, settings=settings)

@@ -12,13 +12,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from .data.examples import Examples
-from .files import write_atomically
+from .files import Output
 from .health import probabilities
 from .ops import Array
 from .sweeping import Outcome
 from .training import Run, labels_of
 
 COLUMNS, MOST_TILES = 8, 32
+PLOT = Output("plot", rb"\x89PNG.{,100}Software\0Matplotlib")
+SUBJECTS = ("loss", "path", "accuracy", "boundary", "confusion", "predictions", "weights")
 
 
 def _axes(title: str, x: str, y: str, size: tuple[float, float] = (6, 4)) -> tuple[Figure, Axes]:
@@ -177,12 +179,23 @@ def _figures(run: Run) -> Iterator[tuple[str, Figure]]:
 
 def _save(figure: Figure, path: Path) -> Path:
     figure.savefig(content := io.BytesIO(), format="png", dpi=100)
-    write_atomically(path, content.getvalue())
+    PLOT.write(path, content.getvalue())
     return path
 
 
+def plot_paths(
+    name: str, folder: str | os.PathLike[str], subjects: Sequence[str] = SUBJECTS
+) -> dict[str, Path]:
+    """Refuses if any of them is taken by another kind of file."""
+    paths = {subject: Path(folder, f"{name}-{subject}.png") for subject in subjects}
+    for path in paths.values():
+        PLOT.require_room(path)
+    return paths
+
+
 def plot_run(run: Run, folder: str | os.PathLike[str]) -> list[Path]:
-    return [_save(figure, Path(folder, f"{run.name}-{kind}.png")) for kind, figure in _figures(run)]
+    paths = plot_paths(run.name, folder)
+    return [_save(figure, paths[subject]) for subject, figure in _figures(run)]
 
 
 def plot_sweep(name: str, outcomes: Sequence[Outcome], folder: str | os.PathLike[str]) -> Path:
@@ -199,4 +212,4 @@ def plot_sweep(name: str, outcomes: Sequence[Outcome], folder: str | os.PathLike
     if max(outcomes[0].epochs) > 1000:
         axes.set_xscale("log")
     axes.legend()
-    return _save(figure, Path(folder, f"{name}-sweep.png"))
+    return _save(figure, *plot_paths(name, folder, ["sweep"]).values())

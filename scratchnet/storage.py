@@ -1,7 +1,9 @@
 """Arrays in safetensors files, under a header that names the format and its version."""
 
+import importlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ from .ops import Array
 
 # One key holds the whole header, because safetensors writes several in no fixed order.
 HEADER_KEY = "scratchnet"
+READABLE = r"BF16|F(16|32|64)|[IU]\d+|BOOL"
 
 
 def encode(arrays: Mapping[str, Array], kind: str, version: int, **header: Any) -> bytes:
@@ -37,7 +40,13 @@ def decode(
                     f"it has format version {version}, and this release reads up to {newest}; "
                     "upgrade scratchnet",
                 )
-            return {name: file.get_tensor(name) for name in list(file.keys())}, header
+            names = list(file.keys())
+            for dtype in sorted({file.get_slice(name).get_dtype() for name in names}):
+                readable = re.fullmatch(READABLE, dtype)
+                require(readable, f"it holds numbers of type {dtype}; save it in float32")
+                if dtype == "BF16":
+                    importlib.import_module("ml_dtypes")  # which teaches NumPy that type
+            return {name: file.get_tensor(name) for name in names}, header
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:

@@ -72,19 +72,20 @@ def sweep(
     rates, widths = np.atleast_1d(rates).tolist(), np.atleast_1d(widths).tolist()
     clash = (rates and "lr" in changes) or (widths and "hidden" in changes)
     require(not clash, "give either rates or lr, and either widths or hidden")
-    load = changes.pop("load", None)
-    base = prepare(name, load, **changes)
-    recipe = base.recipe
-    if "data" in milestone(name).settings:
-        changes["data"] = base.data  # read once
-    depth = max(len(recipe.hidden), 1)
-    grid = list(product(rates or [recipe.lr], [(w,) * depth for w in widths] or [recipe.hidden]))
-    total = len(grid) * seeds
+    total = (len(rates) or 1) * (len(widths) or 1) * seeds
     require(0 < total <= MAX_RUNS, f"{total:,} runs; a sweep takes from 1 to {MAX_RUNS:,}")
+    load, depth = changes.pop("load", None), max(len(milestone(name).recipe.hidden), 1)
+    shapes = [(width,) * depth for width in widths]
+    base = prepare(name, load, **changes | ({"hidden": shapes[0]} if shapes else {}))
+    recipe, data = base.recipe, base.data
+    if "data" in milestone(name).settings:
+        changes["data"] = data  # read once
     require(recipe.epochs, "a sweep needs at least one epoch")
+    grid = list(product(rates or [recipe.lr], shapes or [recipe.hidden]))
+    stackable = base.separability and data.steps_per_epoch(recipe) == 1 and seeds > 1
+    copies = (seeds,) if stackable else ()
     for lr, hidden in grid:  # refuse a bad point before the first run, not after the last
-        build_network(replace(recipe, lr=lr, hidden=hidden), base.data.inputs, base.data.outputs)
-    stackable = base.separability and base.data.steps_per_epoch(recipe) == 1 and seeds > 1
+        build_network(replace(recipe, lr=lr, hidden=hidden), data.inputs, data.outputs, copies)
     outcomes: list[Outcome] = []
     for lr, hidden in grid:
         changes.update(lr=lr, hidden=hidden)

@@ -153,6 +153,8 @@ def prepare(
     lesson: str | Milestone, load: str | os.PathLike[str] | None = None, **changes: Any
 ) -> Run:
     """A milestone before its first step. One generator draws data, weights and batches in turn."""
+    by_hand = load is not None and changes.keys() & {"weights", "first_bias", "spread"}
+    require(not by_hand, "first weights or a first bias have no effect: the checkpoint has its own")
     chosen = milestone(lesson, **changes) if isinstance(lesson, str) else lesson
     rng = np.random.default_rng(chosen.recipe.seed)
     run = _start(chosen.name, chosen.recipe, chosen.data(rng), rng)

@@ -58,6 +58,20 @@ def mnist(mnist_folder):
     return scratchnet.load_mnist(mnist_folder)
 
 
+@pytest.fixture
+def in_process(pytester, monkeypatch):
+    """Runs pytest here, which spares the import of torch. Only the user's modules are dropped."""
+
+    def restore(snapshot):
+        for name, module in [*sys.modules.items()]:
+            if str(pytester.path) in str(vars(module).get("__file__") if module else ""):
+                del sys.modules[name]
+
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", restore)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # a file may change within a second
+    return lambda *words: pytester.runpytest_inprocess("--scratchnet-profile=quick", *words)
+
+
 class Result:
     def __init__(self, status, out, err):
         self.status, self.out, self.err = status, out, err

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from .. import finite_differences, sweeping, tracing
-from ..checkpoint import save_checkpoint
-from ..files import require_writable
+from ..checkpoint import CHECKPOINT, save_checkpoint
+from ..errors import require
+from ..files import require_distinct
 from ..training import prepare
 from . import run_view, trace_view
-from .options import Json, MilestoneName, Plots, numbers, with_recipe_options
+from .options import Json, MilestoneName, Plots, numbers, refuse, with_recipe_options
 from .output import console, emit_json, progress_bar, say, table
 
 app = typer.Typer(
@@ -25,6 +26,8 @@ app = typer.Typer(
 )
 PANEL = "Lessons"
 SLOPES_LISTED = 30
+UPDATE = ("optimizer", "lr", "momentum", "nesterov", "weight_decay")
+LONG_RUN = ("epochs", "batch_size", "schedule")
 
 
 @app.command(rich_help_panel=PANEL)
@@ -37,8 +40,16 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a milestone and show what happened."""
-    for path in filter(None, (save, plots and plots / "loss.png")):
-        require_writable(path)
+    files = {"the checkpoint to load": changes.get("load"), "the one to save": save}
+    if plots:
+        from ..plots import plot_paths
+
+        files |= {f"the {k} plot": path for k, path in plot_paths(milestone, plots).items()}
+    require_distinct(files | {"the folder of plots": plots})
+    if save:
+        CHECKPOINT.require_room(save)
+    if changes.get("epochs") == 0:
+        refuse(changes, (*UPDATE, "schedule", "batch_size"), "--epochs 0 only evaluates")
     run = prepare(milestone, **changes)
     if not as_json:
         run_view.show_start(run)
@@ -69,7 +80,10 @@ def trace(
     as_json: Json = False,
 ) -> None:
     """Show one step, forward and backward, as equations with the numbers in."""
+    refuse(changes, LONG_RUN, "trace takes one step, on one example")
     run = prepare(milestone, **changes)
+    if not run.recipe.nesterov:
+        refuse(changes, ["momentum"], "the first step has none yet")
     traced = tracing.trace(run, len(run.data.train) - 1 if example is None else example)
     emit_json(trace_view.facts(traced)) if as_json else say(*trace_view.equations(traced))
 
@@ -97,6 +111,8 @@ def _show_slopes(check: finite_differences.GradientCheck) -> None:
 @with_recipe_options
 def gradcheck(milestone: MilestoneName, changes: dict[str, Any], as_json: Json = False) -> None:
     """Compare backpropagation with centred finite differences."""
+    refuse(changes, (*UPDATE, *LONG_RUN), "gradcheck takes no step")
+    require(changes.get("dtype") != "float32", "--dtype has no effect: gradcheck is in float64")
     run = prepare(milestone, **changes)
     check = finite_differences.gradcheck(run)
     method = "sampled entries and random directions" if check.sampled else "every parameter"
@@ -135,7 +151,9 @@ def sweep(
 ) -> None:
     """Train a grid of rates, widths and seeds."""
     if plots:
-        require_writable(plots / "sweep.png")
+        from ..plots import plot_paths
+
+        plot_paths(milestone, plots, ["sweep"])
     grid = numbers(rates, float, "rates"), numbers(widths, int, "widths"), seeds
     with progress_bar(f"sweep {milestone}") as progress:
         outcomes = sweeping.sweep(milestone, *grid, progress, **changes)

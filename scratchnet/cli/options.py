@@ -2,13 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..errors import InputError
+from ..errors import InputError, require
 from ..milestones import MILESTONES
 from ..recipe import CHOICES
 
@@ -52,6 +52,11 @@ def numbers(text: str, kind: type, option: str) -> tuple[Any, ...]:
     except ValueError:
         sort = "whole numbers" if kind is int else "numbers"
         raise InputError(f"--{option} takes {sort} separated by commas, not {text!r}") from None
+
+
+def refuse(changes: dict[str, Any], options: Iterable[str], reason: str) -> None:
+    for name in options:
+        require(name not in changes, f"--{name.replace('_', '-')} has no effect: {reason}")
 
 
 def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:

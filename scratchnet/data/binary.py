@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import struct
 import zipfile
 import zlib
@@ -18,7 +19,12 @@ from ..ops import Array
 MAX_IMAGES = 1_000_000
 SIDE = 28
 PIXELS = SIDE * SIDE
-KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
+# Keras's names, each with a pattern for its other spellings, such as X_train or train_images.
+KERAS_NAMES = {
+    f"{letter}_{part}": rf"({words})_?{part}(ing)?|{part}(ing)?_?({words})"
+    for part in ("train", "test")
+    for letter, words in (("x", "x|images?|data"), ("y", "y|labels?|targets?"))
+}
 
 
 @contextmanager
@@ -34,7 +40,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
             require(not start.startswith((b"\x80", b"((c")), "this is a pickle; none is opened")
             yield cast(IO[bytes], stream)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: the file is cut off or damaged ({error})") from None
     except OSError as error:
@@ -59,11 +65,12 @@ def read_idx(path: Path) -> Array:
 
 def read_keras(path: Path) -> list[Array]:
     with opened(path) as stream, zipfile.ZipFile(stream) as archive:
-        arrays = []
-        for name in KERAS_NAMES:
-            member = f"{name}.npy"
-            require(member in archive.namelist(), f"no {name}; expected {', '.join(KERAS_NAMES)}")
-            size = archive.getinfo(member).file_size
+        arrays, names = [], [member.removesuffix(".npy") for member in archive.namelist()]
+        for name, spellings in KERAS_NAMES.items():
+            found = [place for place, own in enumerate(names) if re.fullmatch(spellings, own, re.I)]
+            text = f"it has {', '.join(names[:8])}, and needs one each of {', '.join(KERAS_NAMES)}"
+            require(len(found) == 1, f"{'more than one' if found else 'no'} {name}: {text}")
+            size = (member := archive.infolist()[found[0]]).file_size
             require(size <= MAX_IMAGES * PIXELS + 1024, f"{name} is too large: {size:,} bytes")
             try:
                 arrays.append(np.lib.format.read_array(archive.open(member), allow_pickle=False))

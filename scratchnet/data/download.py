@@ -1,30 +1,31 @@
-"""Fetches the full MNIST through torchvision, keeping whatever is already whole."""
+"""Fetches the full MNIST from torchvision's mirrors, keeping whatever is already whole."""
 
-import contextlib
 import gzip
+import hashlib
 import http.client
-import io
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from urllib.request import urlopen
 
 from ..errors import InputError, require
 from ..files import require_writable, write_atomically
 
+PATIENCE = 20  # seconds without a byte
+MOST_BYTES = 20_000_000  # twice the largest file
+
 
 def _fetch(mirrors: Sequence[str], name: str, md5: str) -> bytes:
-    from torchvision.datasets.utils import download_url
-
     failures = []
     for mirror in mirrors:
         url = f"{mirror.rstrip('/')}/{name}"
-        # torchvision draws its own progress on standard error.
-        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
-            try:
-                download_url(url, scratch, name, md5)
-                return Path(scratch, name).read_bytes()
-            except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
-                failures.append(f"{url}: {error}")
+        try:
+            with urlopen(url, timeout=PATIENCE) as response:
+                content: bytes = response.read(MOST_BYTES)
+            whole = hashlib.md5(content, usedforsecurity=False).hexdigest() == md5
+            require(whole, "what came is cut off or another file: its MD5 sum is wrong")
+            return content
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            failures.append(f"{url}: {error}")
     raise InputError("could not download " + "; ".join(failures))
 
 

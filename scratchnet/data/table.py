@@ -3,26 +3,32 @@
 import io
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from ..errors import InputError, require
 from ..ops import Array
 from .binary import MAX_IMAGES, PIXELS, opened
+from .pixels import as_bytes, as_labels, divisor_of, label_comes_last, require_known_scale
 
 Line = tuple[int, str]
 
 SEPARATORS = ",;\t| "
 PADDING = SEPARATORS + '"\r\n'
-NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", re.ASCII)
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 PIXEL_NAME = re.compile(r"(?!unnamed)\D*(\d+)(?:x(\d+))?")
 IDS = ("", "index", "id", "unnamed: 0")  # row numbers, as pandas and Kaggle write them
 LABEL_NAMES = ("label", "labels", "class", "target", "digit", "y")
 MAX_LINE = 100_000
 CHUNK = 2000
+
+
+class Unlabelled(InputError):
+    """A table of images alone."""
 
 
 def _separator(line: str) -> str | None:
@@ -50,22 +56,24 @@ def _lines(text: io.TextIOWrapper) -> Iterator[Line]:
             yield number, line.rstrip(SEPARATORS + "\r\n")
 
 
-def _columns(header: list[str], width: int) -> list[int]:
-    """Where the label is, then each pixel: by name if the header numbers the pixels."""
+def _columns(header: list[str], width: int) -> tuple[list[int], bool]:
+    """Where the label is, then each pixel. Unless the header names the label, it may come last."""
     names = [name.strip("# ") for name in header]
     matches = {index: PIXEL_NAME.fullmatch(name) for index, name in enumerate(names)}
     numbered = {i: tuple(map(int, m.groups("0"))) for i, m in matches.items() if m}
     labels = [index for index, name in enumerate(names) if name in LABEL_NAMES]
     others = labels or [i for i, name in enumerate(names) if i not in numbered and name not in IDS]
     if len(numbered) == PIXELS and len(others) == 1:
-        return [*others, *sorted(numbered, key=numbered.__getitem__)]
-    require(
-        labels or (width != PIXELS and len(numbered) != PIXELS),
-        f"it has {PIXELS} pixel columns and no labels (Kaggle's test.csv has none)",
-    )
-    require(width == PIXELS + 1, f"its rows have {width} values, not a label and {PIXELS} pixels")
-    label = labels[0] if labels else 0
-    return [label, *(index for index in range(width) if index != label)]
+        return [*others, *sorted(numbered, key=numbered.__getitem__)], True
+    if not labels and PIXELS in (width, len(numbered)):
+        text = f"it has {PIXELS} pixel columns and no labels (Kaggle's test.csv has none)"
+        require(not others, f"{text}; call the right one of its other columns label")
+        raise Unlabelled(text)
+    ids = {index for index, name in enumerate(names) if name in IDS and width > PIXELS + 1}
+    columns = [*labels[:1], *(i for i in range(width) if i not in ids and i not in labels[:1])]
+    fits = len(columns) == PIXELS + 1
+    require(fits, f"its rows have {width} values, not a label and {PIXELS} pixels")
+    return columns, bool(labels)
 
 
 def _parse(lines: list[Line], separator: str | None, width: int, columns: list[int]) -> Array:
@@ -86,39 +94,56 @@ def _parse(lines: list[Line], separator: str | None, width: int, columns: list[i
     raise InputError(f"lines {lines[0][0]} to {lines[-1][0]} are not rows of plain numbers")
 
 
-def _as_bytes(values: Array, lines: list[Line], what: str, top: int) -> Array:
-    wrong = np.argwhere((values < 0) | (values > top) | (values != np.floor(values)))
-    if len(wrong):
-        raise InputError(
-            f"line {lines[wrong[0][0]][0]} has the {what} {values[tuple(wrong[0])]:g}, "
-            f"not a whole number from 0 to {top}"
-        )
-    return values.astype(np.uint8)
+def _text(stream: IO[bytes]) -> Iterator[Line]:
+    return _lines(io.TextIOWrapper(stream, "utf-8-sig", errors="replace"))
+
+
+def is_wide(path: Path) -> bool:
+    """Whether it may hold images. One that cannot be read may, and reading it will say why."""
+    try:
+        with opened(path) as stream:
+            return any(len(line) > PIXELS for _, line in islice(_text(stream), CHUNK))
+    except InputError:
+        return True
+
+
+def _head(lines: Iterator[Line]) -> tuple[list[str], Line]:
+    """The header, if there is one, and the first image."""
+    header: list[str] = []
+    for line in lines:
+        if _is_image(line[1]):
+            return header, line
+        if len(cells := _cells(line[1].lower())) >= PIXELS:
+            header = cells
+    raise InputError("no line holds an image: expected a label and 784 pixels on each")
 
 
 def read_csv(path: Path) -> tuple[Array, Array]:
     with opened(path) as stream:
-        lines = _lines(io.TextIOWrapper(stream, "utf-8-sig", errors="replace"))
-        header: list[str] = []
-        for first in lines:
-            if _is_image(first[1]):
-                break
-            if len(cells := _cells(first[1].lower())) >= PIXELS:
-                header = cells
-        else:
-            raise InputError("no line holds an image: expected a label and 784 pixels on each")
+        header, first = _head(lines := _text(stream))
         separator, width = _separator(first[1]), len(header or _cells(first[1]))
-        columns = _columns(header, width)
-        images: list[Array] = []
-        labels: list[Array] = []
-        rows = chain([first], lines)
+        (columns, named), rows = _columns(header, width), chain([first], lines)
+        # Which of the outer columns is the label can only be told from all the rows.
+        inner: list[Array] = []
+        outer: list[Array] = []
+        numbers: list[int] = []
+
+        def place(row: int, start: int = 0) -> str:
+            return f"line {numbers[start + row]}"
+
+        divisor = 0
         while chunk := list(islice(rows, CHUNK)):
-            require(len(labels) * CHUNK < MAX_IMAGES, f"more than {MAX_IMAGES:,} images")
+            later = partial(place, start=len(numbers))
+            numbers += [number for number, _ in chunk]
+            require(len(numbers) <= MAX_IMAGES, f"more than {MAX_IMAGES:,} images")
             values = _parse(chunk, separator, width, columns)
-            images.append(_as_bytes(values[:, 1:], chunk, "pixel", 255))
-            labels.append(_as_bytes(values[:, 0], chunk, "label", 9))
-        require(
-            header or len(labels[0]) < 10 or labels[0].any(),
-            "the first column is all 0; if the label comes last, add a header that names it",
-        )
-        return np.concatenate(images), np.concatenate(labels)
+            divisor = divisor or divisor_of(values[:, 1:-1])
+            inner.append(as_bytes(values[:, 1:-1], divisor, later))
+            outer.append(values[:, [0, -1]])
+        middle, ends = np.concatenate(inner), np.concatenate(outer).T
+        inner.clear()
+        require_known_scale(middle)  # or pixels would look like labels
+        last = not named and label_comes_last(*ends)
+        labels, corner = ends[::-1] if last else ends
+        pixels = [middle, as_bytes(corner, divisor, place)]
+        return np.column_stack(pixels[::-1] if last else pixels), as_labels(labels, place)

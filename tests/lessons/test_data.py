@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import pickle
 import shutil
+import socket
 import struct
 import threading
 
@@ -36,19 +37,37 @@ def write_idx(folder, name="{}-{}-idx{}-ubyte", pack=bytes):
             path.write_bytes(pack(idx(array)))
 
 
-def write_keras(folder, **changes):
-    arrays = {f"{k}_{part}": a[part] for k, a in (("x", X), ("y", Y)) for part in X}
+def write_keras(folder, names=("x_{}", "y_{}"), x=np.asarray, y=np.asarray, **changes):
+    arrays = {names[0].format(part): x(X[part]) for part in X}
+    arrays |= {names[1].format(part): y(Y[part]) for part in Y}
     np.savez_compressed(folder / "mnist.npz", **arrays | changes)
 
 
-def write_csv(folder, separator=",", end="\n", top=(), row=lambda cells: cells, encoding="utf-8"):
-    for part in X:
+def write_csv(
+    folder, separator=",", end="\n", top=(), row=list, encoding="utf-8", names=("mnist_{}.csv",) * 2
+):
+    for part, name in zip(X, names):
         rows = [row([str(y), *map(str, x.ravel())]) for x, y in zip(X[part], Y[part])]
         text = "".join(separator.join(cells) + end for cells in [*top, *rows])
-        (folder / f"mnist_{part}.csv").write_bytes(text.encode(encoding))
+        (folder / name.format(part)).write_bytes(text.encode(encoding))
+
+
+def label_last(cells):
+    return [*cells[1:], cells[0]]
+
+
+def pixels(spelt):
+    return lambda cells: [cells[0], *(spelt(int(cell)) for cell in cells[1:])]
+
+
+def write_colab(folder):
+    write_csv(folder, names=("mnist_train_small.csv", "mnist_test.csv"))
+    for part in X:
+        (folder / f"towns_{part}.csv").write_text("longitude,latitude\n-114.3,34.2\n")
 
 
 P = functools.partial
+NUMBERED = list(map(str, range(785)))
 FORMS = {
     "idx": write_idx,
     "idx with dots": P(write_idx, name="{}-{}.idx{}-ubyte"),
@@ -61,7 +80,7 @@ FORMS = {
     "keras": write_keras,
     "csv": write_csv,
     "header": P(write_csv, top=[HEADER]),
-    "numbered header": P(write_csv, top=[list(map(str, range(785)))]),
+    "numbered header": P(write_csv, top=[NUMBERED]),
     "title and empty rows": P(
         write_csv, top=[["Digits, 2020"], [], [""] * 785, HEADER], end="\n\n"
     ),
@@ -75,14 +94,31 @@ FORMS = {
     "pandas index": P(write_csv, top=[["", *HEADER]], row=lambda cells: ["7", *cells]),
     "columns reversed": P(write_csv, top=[HEADER[::-1]], row=lambda cells: cells[::-1]),
     "a column of notes": P(write_csv, top=[[*HEADER, "note"]], row=lambda cells: [*cells, "fine"]),
-    "label last": P(write_csv, top=[[*HEADER[1:], "class"]], row=lambda c: [*c[1:], c[0]]),
+    "label last": P(write_csv, top=[[*HEADER[1:], "class"]], row=label_last),
+    "label last, numbered": P(write_csv, top=[NUMBERED], row=label_last),
+    "label last, as R saves it": P(
+        write_csv,
+        top=[['""', *(f'"V{n + 1}"' for n in range(785))]],
+        row=lambda cells: ['"1"', *label_last(cells)],
+    ),
+    "label last, no header": P(write_csv, row=label_last),
+    "fractions": P(write_csv, row=pixels(lambda p: repr(p / 255))),
+    "three decimals": P(write_csv, row=pixels(lambda p: f"{p / 255:.3f}".lstrip("0"))),
+    "fractions of 256": P(write_csv, row=pixels(lambda p: repr(p / 256))),
+    "the part first": P(write_csv, names=("{}_mnist.csv",) * 2),
+    "colab": write_colab,
+    "capitals": P(write_keras, names=("X_{}", "Y_{}")),
+    "images and labels": P(write_keras, names=("{}_images", "{}_labels")),
+    "channels first": P(write_keras, x=lambda x: x[:, None]),
+    "one-hot": P(write_keras, y=lambda y: np.eye(10, dtype="f4")[y]),
+    "scaled": P(write_keras, x=lambda x: (x / 255).astype("f2")),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_arrays(tmp_path, form):
     FORMS[form](tmp_path)
-    for path in (tmp_path, next(path for path in tmp_path.rglob("*") if path.is_file())):
+    for path in (tmp_path, min(path for path in tmp_path.rglob("*") if path.is_file())):
         if form == "kaggle" and path != tmp_path:
             continue
         data = load_mnist(path)
@@ -90,6 +126,34 @@ def test_every_form_gives_the_same_arrays(tmp_path, form):
             np.testing.assert_array_equal(examples.x, X[part].reshape(-1, 784), strict=True)
             np.testing.assert_array_equal(examples.y, Y[part])
         assert data.name.startswith("images from")  # a look-alike is not called MNIST
+
+
+@pytest.mark.parametrize("unlabelled", [False, True])
+def test_a_training_file_alone_gets_a_stated_split(tmp_path, unlabelled):
+    write_csv(tmp_path, top=[HEADER[1:]], row=lambda c: c[1:], names=["test.csv"] * unlabelled)
+    write_csv(tmp_path, top=[HEADER], names=["train.csv"])
+    (tmp_path / "sample_submission.csv").write_text("ImageId,Label\n1,0\n")
+    data = load_mnist(tmp_path)
+    assert (data.train.y.tolist(), data.test.y.tolist()) == (np.delete(Y["train"], 6).tolist(), [6])
+    assert (
+        "every 7th held out" in data.name and ("test.csv has no labels" in data.name) == unlabelled
+    )
+
+
+def test_another_data_sets_test_file_is_no_partner(tmp_path):
+    write_csv(tmp_path, names=("mnist_train.csv", "fashion_mnist_test.csv"))
+    assert "there is no test file" in load_mnist(tmp_path / "mnist_train.csv").name
+
+
+def test_real_digits_sorted_by_a_label_that_comes_last(tmp_path, monkeypatch):
+    monkeypatch.setattr("scratchnet.data.table.CHUNK", 5)  # the first holds only zeros
+    digits = load_mnist().test
+    rows = np.argsort(digits.y, kind="stable")[::10]
+    for part in X:
+        table = np.column_stack([digits.x[rows], digits.y[rows]])
+        np.savetxt(tmp_path / f"{part}.csv", table, "%d", ",", header=",".join(NUMBERED))
+    found = load_mnist(tmp_path).train
+    assert (found.x == digits.x[rows]).all() and (found.y == digits.y[rows]).all()
 
 
 def test_mnist_is_recognised_by_its_content(mnist):
@@ -130,16 +194,25 @@ def test_broken_idx(cli, tmp_path, name, content, cause):
     ("write", "cause"),
     [
         (P(write_csv, row=lambda cells: cells[1:], top=[HEADER[1:]]), "no labels"),
-        (P(write_csv, row=lambda cells: ["10", *cells[1:]]), "line 1 has the label 10"),
+        (P(write_csv, row=lambda c: [c[0].replace("3", "10"), *c[1:]]), "line 4 has the label 10"),
         (P(write_csv, row=lambda cells: [*cells[:-1], "0.5"]), "the pixel 0.5"),
         (P(write_csv, row=lambda cells: ["#N/A", *cells[1:]]), "line 1 has '#N/A'"),
         (
             P(write_csv, row=lambda cells: cells[: 400 if cells[0] == "9" else None]),
-            "line 3 has 400",
+            "line 10 has 400",
         ),
         (P(write_csv, encoding="utf-16"), "UTF-8"),
         (P(write_keras, x_test=np.array([{}])), "not a plain array"),
-        (P(write_keras, x_test=X["test"] / 255), "whole number"),
+        (P(write_keras, x_test=X["test"] / 127.5 - 1), "image 1 has the pixel"),
+        (P(write_keras, x=lambda x: x > 127), "no pixel is above 1, so their scale is unclear"),
+        (P(write_keras, y=lambda y: np.full((len(y), 10), 0.1)), "not one-hot"),
+        (P(write_keras, names=("a_{}", "y_{}")), "no x_train: it has a_train"),
+        (P(write_csv, row=pixels(lambda p: str(p // 128))), "no pixel is above 1"),
+        (P(write_csv, row=pixels(lambda p: str(p // 16))), "no pixel is above 15"),
+        (P(write_csv, row=pixels(lambda p: f"{p / 255:.1f}")), "three decimals or more"),
+        (P(write_csv, row=lambda cells: [*cells[:-1], cells[0]]), "both of its first and last"),
+        (P(write_csv, row=lambda cells: ["0", *cells[:-2], "0"]), "neither of its first and last"),
+        (P(write_csv, names=("digits_test.csv",)), "no training file"),
         (lambda folder: (folder / "mnist.npz").write_bytes(b"PK\3\4"), "cut off"),
         (lambda folder: (folder / "mnist.pkl.gz").write_bytes(b"\x80"), "pickle"),
         (
@@ -194,3 +267,12 @@ def test_download_refuses_an_error_page(cli, tmp_path, mirror):
     result = cli("download", tmp_path / "data", "--mirror", url)
     assert result.status == 2 and IMAGES in result.err
     assert not list((tmp_path / "data").rglob("*.gz"))
+
+
+def test_download_gives_up_on_a_mirror_that_stalls(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("scratchnet.data.download.PATIENCE", 0.1)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        result = cli("download", tmp_path, "--mirror", url)
+    assert result.status == 2 and "timed out" in result.err

@@ -1,6 +1,7 @@
-"""Reads entries of format version 1."""
+"""Reads entries of format versions 1 and 2."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ..core.example import Example
 from ..core.expected import STAGES, Expectations, Expected, Key
 from ..optimizers.candidate import named
-from .records import Record
+from .records import RUN_BLOCKS, Record
 
 _OP_FIELDS = "inputs options passed learns parameters updated integers classes drop_rate view"
 
@@ -25,7 +26,7 @@ def _expectations(answers: dict[str, Any]) -> Expectations:
     }
 
 
-def record_of(old: dict[str, Any], accepted: list[str]) -> Record:
+def _of_version_1(old: dict[str, Any], accepted: list[str]) -> Record:
     case, steps = old["case"], list(map(_expectations, old.get("steps") or [old["answers"]]))
     if "draw" in old:
         keywords, choices = case["keywords"], old["draw"]
@@ -41,3 +42,11 @@ def record_of(old: dict[str, Any], accepted: list[str]) -> Record:
         ties = np.unique(example.inputs[key.name], return_inverse=True)[1].ravel()
         spans[key] = Expected(spans[key].value, spans[key].bound, ties)
     return Record(example, old["conventions"], steps, spans)
+
+
+def upgraded(records: list[Any], index: dict[str, Any], accepted: list[str]) -> list[Record]:
+    if (version := index.get("version", 1)) == 1:
+        records = [_of_version_1(old, accepted) for old in records]
+    if version < 3 and index["asked"]["check"] == "check_training":
+        records = [replace(record, blocks=RUN_BLOCKS) for record in records]
+    return records

@@ -1,5 +1,6 @@
 """An example with what torch said of it, and how that is laid out in arrays and JSON."""
 
+from collections import Counter
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -11,9 +12,9 @@ from scratchnet.ops import Array
 from ..core.example import Example
 from ..core.expected import Expectations, Expected, Key
 from ..core.precision import FLOAT64
+from .noise import Noise
 
-DIGEST = 128  # a larger tensor of a run is stored as this many elements and block sums
-Pools = dict[str, list[Array]]
+RUN_BLOCKS = 128
 
 
 @dataclass(frozen=True)
@@ -22,42 +23,75 @@ class Record:
     conventions: list[str]  # those in force
     steps: list[Expectations]
     at_kinks: Expectations = field(default_factory=dict)  # only where they differ
+    # If set, a tensor of more than twice so many elements is stored as a digest.
+    blocks: int = 0
+    shapes: dict[Key, tuple[int, ...]] = field(default_factory=dict)  # of those tensors
 
 
-CLASSES: dict[str, Any] = {"record": Record, "example": Example, "expected": Expected}
+CLASSES: dict[str, Any] = {
+    "record": Record,
+    "example": Example,
+    "expected": Expected,
+    "noise": Noise,
+}
 
 
-def digest(array: Array) -> Array:
-    """Evenly spaced elements, then sums of blocks that between them cover every element."""
-    if array.size <= 2 * DIGEST:
+def digest(array: Array, blocks: int) -> Array:
+    """An element of each block, then the sums of the blocks, which cover every element."""
+    if not 0 < 2 * blocks < array.size:
         return np.asarray(array)
     flat = array.astype(np.float64).ravel()
-    starts = np.arange(DIGEST) * flat.size // DIGEST
+    starts = np.arange(blocks) * flat.size // blocks
     # Stepping further into each block keeps the samples out of any one column.
-    samples = flat[starts + np.arange(DIGEST) * 37 % (flat.size // DIGEST)]
+    samples = flat[starts + np.arange(blocks) * 37 % (flat.size // blocks)]
     return np.concatenate([samples, np.add.reduceat(flat, starts)])
 
 
-def digested(expected: Expected) -> Expected:
-    terms = -(-expected.value.size // DIGEST) if expected.value.size > 2 * DIGEST else 0
+def digested(expected: Expected, blocks: int) -> Expected:
+    if not 0 < 2 * blocks < expected.value.size:
+        return expected
+    terms = -(-expected.value.size // blocks)
     bound = expected.bound + np.abs(expected.value) * (terms * FLOAT64.eps)
-    return replace(expected, value=digest(expected.value), bound=digest(bound))
+    value = digest(expected.value, blocks)
+    return replace(expected, value=value, bound=digest(bound, blocks), ties=None)
 
 
 def _narrowest(array: Array) -> Array:
     """The smallest type that holds the array exactly."""
-    for dtype in ("float16", "float32") if array.dtype.kind == "f" else ():
+    for dtype in {"f": ("float16", "float32"), "i": ("int16",)}.get(array.dtype.kind, ()):
         if np.array_equal(narrow := array.astype(dtype), array, equal_nan=True):
             return narrow
     return array
 
 
+class Pools:
+    """One flat array for each dtype. Equal arrays share a place in it."""
+
+    def __init__(self) -> None:
+        self.starts: dict[str, dict[bytes, int]] = {}
+        self.lengths = Counter[str]()
+
+    def place(self, array: Array) -> tuple[str, int]:
+        stored = _narrowest(array)
+        starts = self.starts.setdefault(name := stored.dtype.name, {})
+        if (content := stored.tobytes()) not in starts:
+            starts[content] = self.lengths[name]
+            self.lengths[name] += stored.size
+        return name, starts[content]
+
+    def joined(self) -> dict[str, Array]:
+        return {name: np.frombuffer(b"".join(starts), name) for name, starts in self.starts.items()}
+
+
+def weight_of(value: Any) -> int:
+    """In bytes, without the index."""
+    pack(value, pools := Pools())
+    return sum(pool.nbytes for pool in pools.joined().values())
+
+
 def pack(value: Any, pools: Pools) -> Any:
     if isinstance(value, np.ndarray):
-        stored = _narrowest(value).ravel()
-        start = sum(map(len, pool := pools.setdefault(stored.dtype.name, [])))
-        pool.append(stored)
-        return {"array": [stored.dtype.name, start, value.dtype.name, value.shape]}
+        return {"array": [*pools.place(value), value.dtype.name, value.shape]}
     if name := next((name for name, kind in CLASSES.items() if type(value) is kind), None):
         return {name: {f.name: pack(getattr(value, f.name), pools) for f in fields(value)}}
     if isinstance(value, dict) and any(isinstance(key, Key) for key in value):

@@ -41,6 +41,7 @@ class Example:
     aliases: dict[str, str] = field(default_factory=dict)  # other names of tied parameters
     # Where a batch's inputs come in a tuple of their own, as many blanks. In a dict, its keys.
     packing: Sequence[str] = ()
+    planned: int = 0  # the steps of the whole run, if these batches are only its first
     # For torch code alone.
     manner: Sequence[str] = ()  # how it is called, such as with a second backward
     meanwhile: Sequence["Example"] = ()  # other calls, between its forward and its backward

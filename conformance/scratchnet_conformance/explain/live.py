@@ -17,7 +17,7 @@ from ..core.report import Place, Report
 from ..core.variant import OF_ANY_CHECK, Variant, Variants
 from ..engine.attempt import Attempt
 from ..engine.check import Check
-from ..engine.survey import Survey
+from ..engine.survey import Survey, completed
 from .diagnosis import ENOUGH, Evidence, Explanation
 
 FRESH = 15  # small examples of each sort: like the failures, and at large
@@ -45,6 +45,26 @@ class LiveCheck(Check):
     @abstractmethod
     def recordable(self) -> list[Example]:
         """The few small examples that a baseline stores."""
+
+    def further(self) -> Iterator[Example]:
+        """More of them, the most telling first, which it stores as far as there is room."""
+        plan = self.plan()
+        for choices in completed(self, self.worth_storing(plan.corners), len(self.corners)):
+            if (attempt := (plan.tried or self.tried)(choices)) and (
+                attempt.tensors or attempt.failed
+            ):
+                yield attempt.example
+
+    def worth_storing(self, planned: Sequence[Choices]) -> Sequence[Choices]:
+        return planned
+
+    def unconstrained(self, example: Example) -> list[str]:
+        """If any numbers would do for what its steps are fed, the inputs for which they would."""
+        return []
+
+    def recipe(self) -> dict[str, Any]:
+        """Settings of the torch side that are neither in the call nor shown by a few steps."""
+        return {}
 
     @property
     def given(self) -> Any:

@@ -1,7 +1,7 @@
 """The check of one op."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -293,3 +293,14 @@ class OpCheck(LiveCheck):
         drawn = zip(sample(self.space, self.call.seed, len(kinds)), kinds)
         some = [self.example({**chosen, "kind": kind, "stretch": ()}) for chosen, kind in drawn]
         return some + (self.averaged() if self.precision.half and not self.given else [])
+
+    def worth_storing(self, planned: Sequence[Choices]) -> Sequence[Choices]:
+        """Of the lengths around each block, those that are one over it and one that is on it."""
+        skipped = {block - by for block in BLOCKS for by in (0, 1)} - {BLOCKS[2]}
+        kept = [c for c in planned if not any(size in skipped for _, size in c["stretch"])]
+        return sorted([*kept, *self.corners], key=lambda c: (not c.get("form"), not c["stretch"]))
+
+    def unconstrained(self, example: Example) -> list[str]:
+        plain = example.ordinary and not example.choices["form"]
+        free = (item.name for item in self.row.inputs if item.kind in (*examples.FREE, "constant"))
+        return [name for name in free if plain and name not in self.posed.weights]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from scratchnet.errors import InputError, require, require_known
+from scratchnet.errors import InputError, require_known
 from scratchnet.ops import Array
 
 from ..core.arrays import cast, fitted
@@ -17,7 +17,7 @@ from ..engine.check import Space
 from . import fill, long_sums
 from .features import Form
 from .inputs import Input, free_axes, size_of
-from .posing import MAX_ELEMENTS, Posed
+from .posing import Posed
 from .row import Options, Row, Sizes
 from .torch_op import TorchOp
 
@@ -174,10 +174,6 @@ def _given(posed: Posed, row: Row, options: Options, given: Any) -> dict[str, Ar
             found = None
         if found is None or given[item.name] is None:
             raise InputError(f"example= needs an array of numbers for {item.name!r}")
-        require(
-            found.size <= MAX_ELEMENTS,
-            f"{item.name}: {found.size:,} elements; limit {MAX_ELEMENTS:,}",
-        )
         return found
 
     given = {posed.own_names.get(key, key): value for key, value in given.items()}

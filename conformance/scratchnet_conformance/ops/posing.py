@@ -18,12 +18,12 @@ from ..core.arrays import borrowed
 from ..core.call import Call
 from ..core.keywords import declared, parameters_of, spellings_in, takes_any_keyword
 from ..core.layout import CHANNELS_LAST, DENSE_LAYOUTS
+from ..core.limits import MAX_ELEMENTS
 from .features import Feature, Form, features_of
 from .inputs import ANY, Input, free_axes, parse, size_of
 from .row import Options, Row, Sizes
 from .rows import OPS
 
-MAX_ELEMENTS = 20_000_000
 MAX_PARAMETERS = 500_000_000
 MOST_WHEN_SHORT = 50_000  # elements; a row's short sizes were chosen for its own number of axes
 

@@ -1,7 +1,7 @@
 """The check of one optimiser."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +31,8 @@ from ..oracle.reading import read_expected
 from . import candidate, causes, examples, variants
 from .examples import Hyper
 from .stepper import Stepper, family_of
+
+RECORDED_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -189,3 +191,10 @@ class OptimizerCheck(LiveCheck):
     def recordable(self) -> list[Example]:
         short = ({**c, "shapes": examples.SHAPES[3]} for c in self.corners[:-1] or [{}])
         return list(map(self.example, completed(self, short)))
+
+    def worth_storing(self, planned: Sequence[Choices]) -> Sequence[Choices]:
+        alike, long = self.corners[-2:]
+        return [alike, *planned, {**long, "shapes": examples.SHAPES[2], "steps": RECORDED_STEPS}]
+
+    def unconstrained(self, example: Example) -> list[str]:
+        return [*example.inputs] * example.ordinary

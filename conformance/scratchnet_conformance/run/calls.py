@@ -1,6 +1,5 @@
 """From the arguments of a public call to its report, live or from a baseline."""
 
-import importlib.util
 import math
 import time
 from collections.abc import Iterable, Mapping
@@ -8,13 +7,14 @@ from typing import Any
 
 from scratchnet.errors import InputError, require, require_known
 
-from ..baseline.replay import replay
 from ..core.call import Call
 from ..core.isolation import isolated
+from ..core.limits import require_within_limits
 from ..core.precision import PRECISIONS
 from ..core.profile import PROFILES
 from ..core.report import Report
 from . import settings
+from .replaying import check_recorded
 
 Accept = str | Iterable[str] | None
 
@@ -41,6 +41,8 @@ def make_call(
         require(callable(function), f"{role} must be a function, not {type(function).__name__}")
     for key in given.keys() & {"options", "sizes", "example"}:
         require(isinstance(given[key], Mapping), f"{key}= takes a dict of names and values")
+    for key in given.keys() & {"options", "example"}:
+        require_within_limits(key, given[key])
     # "float32", np.float32, np.dtype("float32") and torch.float32 all end in the same word.
     dtype = given.pop("dtype", defaults.dtype or usual_dtype)
     dtype = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
@@ -63,20 +65,17 @@ def report_on(call: Call) -> Report:
     report, key = call.blank_report(), baseline.next_key() if baseline else ""
     with isolated(call.seed):
         if baseline and baseline.replaying:
-            records, made_with = baseline.fetch(key, call)
-            report.device = f"baseline from torch {made_with['torch']} on {made_with['device']}"
-            report.data, then = made_with["data"], made_with["torch"]
-            if replay(call, records, report).verdict == "fault":
-                if importlib.util.find_spec("torch"):
-                    from .live import which_side_moved
-
-                    which_side_moved(call, records, f"torch {then}", report)
-                else:
-                    report.notes += [f"recorded with torch {then}. With torch, this names a cause."]
+            check_recorded(call, report, baseline, key)
         else:
-            from .live import check_live  # the only way to torch, which a replay avoids
+            from .live import check_live  # it imports torch, which a replay avoids
 
-            check_live(call, report, baseline, key)
+            check_live(call, report)
+    if baseline and not baseline.replaying and report.tensors:
+        from .baselines import recorded
+
+        with isolated(call.seed):
+            if entry := recorded(call, report, key):
+                baseline.added[key] = entry
     report.seconds = time.perf_counter() - started
     if settings.current.listener:
         settings.current.listener(report)

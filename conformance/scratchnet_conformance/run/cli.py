@@ -11,12 +11,12 @@ from scratchnet.cli import app, run_app
 from scratchnet.cli.options import DataPath, Json, MilestoneName, with_recipe_options
 from scratchnet.cli.output import console, emit_json, progress_bar, say
 from scratchnet.errors import require, require_known
-from scratchnet.files import require_writable
 from scratchnet.milestones import MILESTONES
 from scratchnet.training import prepare
 
 from ..core.precision import FULL
 from ..core.profile import PROFILES
+from .outputs import PAGE
 
 PANEL = "Against PyTorch"
 Milestones = Annotated[list[str] | None, typer.Argument(help="Only these; by default everything.")]
@@ -56,6 +56,8 @@ def _suite(title: str, milestones: list[str], as_json: bool, **options: Any) -> 
 
     for name in milestones:
         require_known(name, MILESTONES, "milestone")
+    reads = not milestones or any(MILESTONES[name].source == "images" for name in milestones)
+    require(reads or not options.get("data"), "--data has no effect: none of these takes images")
     with progress_bar(title) as progress:
         result, messages = run_suite(milestones, progress, **options)
     if not result["passed"] and title == "verify":
@@ -98,13 +100,11 @@ def record(
 @app.command(rich_help_panel=PANEL)
 def replay(folder: Folder, report: Page = None, as_json: Json = False) -> None:
     """Hold today's code to stored answers, without torch."""
-    from ..baseline.store import Baseline
+    from ..baseline.owners import SHIPPED
+    from ..baseline.session import Baseline
 
     require(
-        any(
-            key.startswith("scratchnet_conformance.suite.")
-            for key in Baseline(folder, True).entries
-        ),
+        any(key.startswith(SHIPPED) for key in Baseline(folder, True).entries),
         f"{folder} holds other tests' answers; use pytest --scratchnet-replay={folder}",
     )
     _suite("replay", [], as_json, replay=folder, report=report)
@@ -120,9 +120,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train both sides from the same weights and batches, and judge the gap."""
-    run = prepare(milestone, **changes)
     if report:
-        require_writable(report)
+        PAGE.require_room(report)
+    run = prepare(milestone, **changes)
     _require_torch()
     from . import compare as comparing
     from .views.page import write_page

@@ -1,6 +1,7 @@
 """The pytest plugin. It loads in every run of the environment, so it imports nothing heavy."""
 
 import json
+import traceback
 import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -13,7 +14,7 @@ from ..core.precision import PRECISIONS
 from ..core.profile import PROFILES
 from . import settings
 
-REFUSALS = ("InputError", "AdapterError")  # by name, to import nothing
+PUBLIC = ("scratchnet_conformance.checks", "scratchnet_conformance.adapters")
 MARKERS = {
     "scratchnet_milestone(name=...)": "the milestone that a test checks",
     "scratchnet_stage(name=...)": "ops, optimizers, networks, gradients, trajectory or data",
@@ -53,6 +54,11 @@ def _is_given(item: pytest.Item) -> bool:
     return hasattr(getattr(item, "obj", None), "is_hypothesis_test")
 
 
+def _raised_in_a_check(excinfo: Any) -> bool:
+    frames = traceback.walk_tb(excinfo.tb) if excinfo else ()
+    return any(frame.f_globals.get("__name__") in PUBLIC for frame, _ in frames)
+
+
 class Collector:
     """Gathers each check's report. Under xdist they travel to the controller with their test."""
 
@@ -63,6 +69,8 @@ class Collector:
         self.tests: list[dict[str, Any]] = []
         self.result: dict[str, Any] | None = None
         self.messages: list[str] = []
+        self.ended = 0  # tests of any kind
+        self.ledger: Any = None
         self.outer = settings.current
         self.settings = settings.current = self._settings()
 
@@ -94,17 +102,26 @@ class Collector:
     def _prepare(self, chosen: settings.Settings, page: Path, facts: Path, *folders: Path) -> None:
         """Refuses bad options before any test runs."""
         from scratchnet.errors import require
-        from scratchnet.files import require_writable
+        from scratchnet.files import require_distinct
+
+        from .outputs import FACTS, PAGE
 
         record, replay = folders
         require((chosen.seed or 0) >= 0, f"the seed must be 0 or more, not {chosen.seed}")
         require(not (record and replay), "record a baseline or replay one, not both at once")
-        for path in filter(None, (page, facts)):
-            require_writable(path)
+        for output, path in ((PAGE, page), (FACTS, facts)):
+            if path:
+                output.require_room(path)
         if record or replay:
-            from ..baseline.store import Baseline
+            from .ledger import Ledger
 
-            chosen.baseline = Baseline(record or replay, replaying=not record)
+            self.ledger = Ledger(record or replay, not record, self.is_worker)
+            self.config.pluginmanager.register(self.ledger)
+            chosen.baseline = self.ledger.baseline
+        files = {"the report": page, "the JSON result": facts, "the baseline's folder": record}
+        require_distinct(
+            files | {"the baseline": chosen.baseline.path if chosen.baseline else None}
+        )
         if chosen.device != "cpu" and not replay:
             from ..oracle.device import resolve
 
@@ -125,17 +142,6 @@ class Collector:
             from ..engine.internals import without_local_constants as quiet
         with quiet():
             yield
-        live = [item for item in items if item.get_closest_marker("scratchnet_needs_torch")]
-        if self.settings.baseline and live:
-            self.config.hook.pytest_deselected(items=live)
-            items[:] = [item for item in items if item not in live]
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if self.settings.baseline:
-            # By module rather than by path, so that the name holds from any folder.
-            module = getattr(getattr(item, "module", None), "__name__", item.path.name)
-            self.settings.baseline.begin(f"{module}::{item.nodeid.partition('::')[2]}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Iterator[Any]:
@@ -153,16 +159,14 @@ class Collector:
                 item.user_properties.append((f"scratchnet.{number}.{key}", check[key]))
             for key in ("covered", "limits", "notes"):
                 item.user_properties += [(f"scratchnet.{number}.{key}", t) for t in check[key]]
-        stage, baseline = _marked(item, "stage"), self.settings.baseline
-        refused = report.failed and call.excinfo and call.excinfo.typename in REFUSALS
+        stage = _marked(item, "stage")
+        refused = report.failed and _raised_in_a_check(call.excinfo)
         if checks or refused or (stage and (report.when == "call" or not report.passed)):
             test = {"id": item.nodeid, "outcome": report.outcome, "checks": checks}
             test |= {"milestone": _marked(item, "milestone"), "stage": stage}
             explained = any(check["verdict"] != "pass" for check in checks)
             test["error"] = call.excinfo.exconly() if call.excinfo and not explained else ""
             report.scratchnet_test = json.dumps(test)
-        if baseline and not baseline.replaying and checks:
-            report.scratchnet_recorded = baseline.test, baseline.hand_over()
         return report  # type: ignore[no-any-return]
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -170,30 +174,42 @@ class Collector:
             return
         if test := getattr(report, "scratchnet_test", None):
             self.tests.append(json.loads(test))
-        if self.settings.baseline and (recorded := getattr(report, "scratchnet_recorded", None)):
-            self.settings.baseline.take_over(*recorded)
+        self.ended += report.when == "teardown"
+
+    def _stopped(self, session: pytest.Session, status: int) -> str:
+        ran = self.ended >= session.testscollected
+        if ran and status not in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR):
+            return ""
+        return f"the run stopped early, after {self.ended} of {session.testscollected} tests"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         page, facts = self.options.scratchnet_report, self.options.scratchnet_json
-        baseline = self.settings.baseline
-        if self.is_worker or not (self.tests or page or facts or baseline):
+        if self.is_worker or not (self.tests or page or facts or self.ledger):
             return
+        if self.options.collectonly or (
+            exitstatus == pytest.ExitCode.USAGE_ERROR and not self.ended
+        ):
+            return  # nothing was tried, so the old files stay
         from scratchnet.errors import InputError
-        from scratchnet.files import write_atomically
 
+        from .outputs import FACTS
         from .summary import summarise
 
-        self.result = summarise(self.tests, self.settings, finished=exitstatus in (0, 1))
-        folder = self.config.invocation_params.dir
+        stopped, unused = self._stopped(session, exitstatus), self.ledger and self.ledger.unused
+        self.result = summarise(self.tests, self.settings, stopped, unused or [])
+        if unused and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        folder, baseline = self.config.invocation_params.dir, self.settings.baseline
         try:
+            if baseline and not baseline.replaying:
+                whole = exitstatus == pytest.ExitCode.OK and not stopped
+                self.messages.append(baseline.save() if whole else baseline.left_alone())
             if facts:
-                write_atomically(folder / facts, json.dumps(self.result, indent=1).encode())
+                FACTS.write(folder / facts, json.dumps(self.result, indent=1).encode())
             if page:
                 from .views.page import write_page
 
                 write_page(folder / page, self.result)
-            if baseline and not baseline.replaying:
-                self.messages.append(baseline.save() if exitstatus == 0 else baseline.left_alone())
         except InputError as error:
             self.messages.append(f"error: {error}")
             session.exitstatus = pytest.ExitCode.USAGE_ERROR

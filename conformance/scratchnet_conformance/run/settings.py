@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..baseline.store import Baseline
+    from ..baseline.session import Baseline
     from ..core.report import Report
 
 

@@ -17,6 +17,9 @@ COLUMNS = ("forward", "gradients", "trajectory")
 WORST_FIRST = ("fault", "convention", "undecided", "skipped", "not checked", "pass")
 _OF_TENSOR = {"ok": "pass", "wrong": "fault", "undecided": "undecided"}
 _OF_TEST = {"passed": "pass", "failed": "fault", "skipped": "skipped"}
+UNUSED = (
+    "this entry of the baseline was not used. Record its test again, or deselect it if it skips."
+)
 
 Facts = dict[str, Any]
 
@@ -96,7 +99,8 @@ def _notes(tests: list[Facts]) -> list[str]:
     return [f"{', '.join(subjects)}: {note}" for note, subjects in said.items()]
 
 
-def summarise(tests: list[Facts], settings: Settings, finished: bool) -> Facts:
+def summarise(tests: list[Facts], settings: Settings, stopped: str, unused: list[str]) -> Facts:
+    """`stopped` says how far a run got if it did not end. `unused` are a baseline's entries."""
     tests = sorted(tests, key=lambda test: test["id"])
     checks = [check for test in tests for check in test["checks"]]
     groups: dict[str, list[Facts]] = {}
@@ -109,16 +113,18 @@ def summarise(tests: list[Facts], settings: Settings, finished: bool) -> Facts:
         failed = [test for test in tests if test["outcome"] == "failed"]
         own = [c["verdict"] for test in failed for c in test["checks"] if c["verdict"] != "pass"]
         verdict = _worst(own + ["fault"] * any(test["error"] for test in failed)) or "fault"
-    elif not finished or not tests or "skipped" in outcomes:
+    elif stopped or unused or not tests or "skipped" in outcomes:
         verdict = "undecided"
     result = {
         "verdict": verdict,
         "passed": verdict == "pass",
         "counts": {name: outcomes.count(name) for name in _OF_TEST},
+        "stopped": stopped,
+        "unused": sorted(unused),
         "set_aside": len(checks) - sum(len(_counted(test)) for test in tests),
         "rows": [_row(name, groups[name]) for name in dict.fromkeys(order)],
         "tests": tests,
-        "notes": _notes(tests),
+        "notes": _notes(tests) + [f"{key}: {UNUSED}" for key in sorted(unused)],
         "torch_side_off": any(check["torch_side_off"] for check in checks),
         "versions": versions(),
         "device": ", ".join(dict.fromkeys(check["device"] for check in checks)) or settings.device,

@@ -106,6 +106,7 @@ class Loop:
         example, done, train = self.example, object(), self.call.functions["train"]
         params = {name: self.layout.give(array, True) for name, array in example.inputs.items()}
         batches = [self._batch(*batch) for batch in example.batches]
+        batches += batches[:1] * (unseen := max(example.planned - len(batches), 0))
         loop = invoke(
             "train", "forward", train, params, [*map(self._packed, batches)], **example.keywords
         )
@@ -122,7 +123,7 @@ class Loop:
                     raise Breakage("mutation", "your train edits its batch", "forward")
             yield (step := self._step(index + 1, before, yielded))
             before = before | step.after
-        if invoke("train", "forward", next, loop, done) is not done:
+        if not unseen and invoke("train", "forward", next, loop, done) is not done:
             text = f"your train yielded more steps than its {len(batches)} batches"
             raise Breakage("contract", text, "forward")
 

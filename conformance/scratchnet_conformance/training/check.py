@@ -1,9 +1,11 @@
 """The check of one training loop."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -33,10 +35,10 @@ from .candidate import LOSS
 from .examples import FromMilestone, FromModule
 from .freerun import MARGIN, FreeRun, thinned
 from .lockstep import Lockstep
-from .side import Setting
+from .side import Setting, Side
 from .variants import CONVENTIONS
 
-RECORDED_STEPS = 3
+RECORDED_STEPS = (3, 12, 40)  # the longer ones if they fit
 SLIGHT = 1e-3  # another layout or scale changes far more
 
 
@@ -232,7 +234,37 @@ class TrainingCheck(LiveCheck):
             report.example = {name: show(value) for name, value in shown.items()}
         return self.spelt(example)
 
+    def _shortened(self, corner: Choices, steps: int) -> Example:
+        """It ends with the last batch, which may be short. A schedule keeps its whole length."""
+        example = self.example(*completed(self, [{**corner, "steps": steps}]))
+        first, rest = example.batches[: steps - 1], example.batches[steps - 1 :]
+        planned = len(example.batches) * ("scheduler" in self.call.details)
+        return replace(example, batches=[*first, *rest[-1:]], planned=planned)
+
     def recordable(self) -> list[Example]:
-        example = self.example(*completed(self, [{**self.corners[0], "steps": RECORDED_STEPS}]))
-        first, rest = example.batches[: RECORDED_STEPS - 1], example.batches[RECORDED_STEPS - 1 :]
-        return [replace(example, batches=[*first, *rest[-1:]])]
+        return [self._shortened(self.corners[0], RECORDED_STEPS[0])]
+
+    def further(self) -> Iterator[Example]:
+        first, *others = self.corners
+        runs = [self._shortened(first, steps) for steps in RECORDED_STEPS]
+        yield from (run for short, run in pairwise(runs) if run.batches[len(short.batches) :])
+        yield from (self._shortened(corner, RECORDED_STEPS[0]) for corner in others)
+
+    def recipe(self) -> dict[str, Any]:
+        with torch_side(self.device):
+            side = Side(self._setting(example := self.example(*completed(self, self.corners[:1]))))
+            names = {id(p): name for name, p in side.trained.items()}
+            groups = side.stepper.optimizer.param_groups
+            recipe: dict[str, Any] = {"the optimiser": type(side.stepper.optimizer).__name__}
+            recipe["its groups"] = [
+                group | {"params": ", ".join(names.get(id(p), "") for p in group["params"])}
+                for group in groups
+            ]
+            recipe["the scheduler"] = side.scheduler and type(side.scheduler).__name__
+            recipe["its state"] = (
+                copy.deepcopy(side.scheduler.state_dict()) if side.scheduler else {}
+            )
+            for step in range(len(example.batches) if side.scheduler else 0):
+                recipe[f"the rates of step {step + 1}"] = [float(group["lr"]) for group in groups]
+                side.update()  # with no gradients, only the schedule moves
+            return recipe

@@ -33,13 +33,13 @@ def test_sgd():
 
 
 @pytest.fixture
-def project(pytester):
+def project(pytester, in_process):
     pytester.makepyfile(test_mine=USER_TESTS)
 
     def run(*words):
         return pytester.runpytest_subprocess("--scratchnet-profile=quick", *words)
 
-    run("--scratchnet-record=base").assert_outcomes(passed=3)
+    in_process("--scratchnet-record=base").assert_outcomes(passed=3)
     return run, pytester.path / "base" / FILE_NAME
 
 
@@ -51,8 +51,9 @@ def test_the_stored_baseline_replays_without_torch_on_any_blas_kernel(env):
     assert result.status == 0 and result.json["counts"]["passed"] > 70
 
 
-def test_the_stored_baseline_of_version_2_replays():
-    result = command("replay", STORED.with_name("baseline-v2"), "--json", before=NO_TORCH)
+@pytest.mark.parametrize("name", ["baseline-v2", "baseline-v3"])
+def test_the_stored_baselines_of_later_versions_replay(name):
+    result = command("replay", STORED.with_name(name), "--json", before=NO_TORCH)
     assert result.status == 0 and result.json["counts"]["passed"] > 70
 
 
@@ -62,7 +63,7 @@ def test_recording_twice_gives_the_same_small_file(tmp_path):
     (tmp_path / "b" / "notes.txt").write_text("mine")
     assert [command("record", tmp_path / name).status for name in "ab"] == [0, 0]
     first, second = ((tmp_path / name / FILE_NAME).read_bytes() for name in "ab")
-    assert first == second and len(first) < 3_000_000
+    assert first == second and len(first) < 5_000_000
     assert (tmp_path / "b" / "notes.txt").read_text() == "mine"
     assert command("replay", tmp_path / "a").status == 0
 
@@ -99,8 +100,8 @@ def test_users_tests_replay_unchanged_and_without_torch(project, pytester):
     project[0]("--scratchnet-replay=base").assert_outcomes(passed=3)
 
 
-def test_a_fault_is_neither_replayed_nor_recorded(project, monkeypatch):
-    run, path = project
+def test_a_fault_is_neither_replayed_nor_recorded(project, monkeypatch, in_process):
+    run, path = in_process, project[1]
     before = path.read_bytes()
     monkeypatch.setenv("SLIP", "2")
     run("--scratchnet-replay=base").stdout.fnmatch_lines(["*Your code moved*", "*2.0 times*"])
@@ -123,22 +124,26 @@ def test_stale_and_missing_entries_fail_by_name(project, pytester, monkeypatch):
     result = project[0]("--scratchnet-replay=base")
     result.assert_outcomes(passed=1, failed=2)
     result.stdout.fnmatch_lines(
-        ["*no entry for test_mine::test_new*", "*test_sgd #1 is stale*", "FAULT *"]
+        [
+            "*no entry for ../test_mine.py::test_new*",
+            "*test_sgd #1, from torch *, is stale*",
+            "FAULT *",
+        ]
     )
 
 
-def test_a_check_that_is_expected_to_fail_replays(project, pytester):
+def test_a_check_that_is_expected_to_fail_replays(project, pytester, in_process):
     pytester.makepyfile(
         test_mine=USER_TESTS + "\ndef test_caught():\n    import pytest\n"
         "    pytest.raises(AssertionError, check_op, *elementwise(np.tanh, np.cos), like='tanh')"
     )
     for mode in ("record", "replay"):
-        project[0](f"--scratchnet-{mode}=base").assert_outcomes(passed=4)
+        in_process(f"--scratchnet-{mode}=base").assert_outcomes(passed=4)
     assert "other tests' answers" in command("replay", "base").err
 
 
-def test_recording_some_tests_keeps_the_others(project):
-    run, path = project
+def test_recording_some_tests_keeps_the_others(project, in_process):
+    run, path = in_process, project[1]
     before = path.read_bytes()
     run("--scratchnet-record=base", "-k", "tanh").assert_outcomes(passed=1)
     assert path.read_bytes() == before

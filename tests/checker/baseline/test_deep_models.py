@@ -3,7 +3,8 @@
 import pytest
 
 from examples import gpt
-from scratchnet_conformance.baseline.replay import record_of, replay
+from scratchnet_conformance.baseline.recording import record_of
+from scratchnet_conformance.baseline.replay import replay
 from scratchnet_conformance.core.isolation import isolated
 from scratchnet_conformance.run.calls import make_call
 from scratchnet_conformance.run.live import live

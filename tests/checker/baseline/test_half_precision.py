@@ -1,8 +1,8 @@
 """Half precision and torch candidates, recorded and replayed."""
 
-import pytest
+from functools import partial
 
-from tests.conftest import ROOT
+import pytest
 
 NUMPY = """
 import os
@@ -40,20 +40,18 @@ def test_kernel(dtype):
 
 
 @pytest.fixture
-def run(pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    return lambda how: pytester.runpytest_subprocess(
-        "--scratchnet-profile=quick", f"--scratchnet-{how}=base"
-    )
+def run(in_process):
+    return lambda how: in_process(f"--scratchnet-{how}=base")
 
 
 def test_numpy_code_replays_without_torch(pytester, monkeypatch, run):
     pytester.makepyfile(test_mine=NUMPY)
     run("record").assert_outcomes(passed=4)
     pytester.makeconftest("import sys; sys.modules['torch'] = None")
-    run("replay").assert_outcomes(passed=4)
+    replay = partial(pytester.runpytest_subprocess, "--scratchnet-replay=base")
+    replay().assert_outcomes(passed=4)
     monkeypatch.setenv("SLIP", "1")
-    (result := run("replay")).assert_outcomes(failed=4)
+    (result := replay()).assert_outcomes(failed=4)
     result.stdout.fnmatch_lines(["*tanh (bfloat16): grad x is 1.01* times torch's, on average*"])
 
 

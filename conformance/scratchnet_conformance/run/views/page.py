@@ -5,8 +5,7 @@ from typing import Any
 
 import jinja2
 
-from scratchnet.files import write_atomically
-
+from ..outputs import PAGE
 from . import charts, wording
 
 
@@ -19,4 +18,4 @@ def write_page(path: Path, result: dict[str, Any]) -> None:
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html").render(r=result, charts=charts, words=wording)
-    write_atomically(path, page.encode(errors="backslashreplace"))
+    PAGE.write(path, page.encode(errors="backslashreplace"))

@@ -51,4 +51,6 @@ def headline(result: dict[str, Any]) -> str:
     if result["set_aside"]:
         counts += f"; {result['set_aside']} checks that did not pass were set aside by their tests"
     off = ". torch's own results missed the bound: see the notes" * result["torch_side_off"]
-    return f"{counts or 'no check ran'}{off}"
+    counts = counts or "no check ran"
+    counts += f"; {len(result['unused'])} of the baseline's entries unused" * bool(result["unused"])
+    return f"{result['stopped']}; " * bool(result["stopped"]) + f"{counts}{off}"
