@@ -1,10 +1,12 @@
 """Asks torch about one example of an op."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,14 @@ from ..oracle.subgradients import impossible
 from .candidate import output_keys
 
 Twin = Callable[..., Any]
+FACTORS, LARGEST = 3, 1e5
+
+
+def _largest(example: Example) -> float:
+    """Of its numbers, from 1 to the largest that are drawn. A mask's infinity is none."""
+    arrays = (a for a in (*example.inputs.values(), *chain(*example.batches)) if a.size)
+    sizes = (max(float(a.max()), -float(a.min())) for a in arrays)
+    return min(max([1.0, *filter(math.isfinite, sizes)]), LARGEST)
 
 
 def flattened(outputs: Any) -> Iterator[Tensor]:
@@ -75,6 +85,9 @@ class TorchOp:
     def _run(self, example: Example, bound: Mode | None) -> tuple[dict[Key, Tensor], Any]:
         """Without an upstream gradient, only the forward."""
         dtype, tracking = ("float64", bound) if bound else (self.precision.held, nullcontext())
+        if isinstance(bound, Bound) and not self.precision.fitting:
+            # Taken in another order, a product may underflow before it meets its large factors.
+            bound.floor = bound.underflow * _largest(example) ** FACTORS
         inputs, options, outputs = self.forward(example, dtype, tracking)
         found = dict(zip(output_keys(len(outputs)), outputs))
         found |= {Key("forward", name): options[name] for name in example.updated}

@@ -25,7 +25,7 @@ def read_expected(bound: Bound, tensors: Tensors) -> Expectations:
         if bound.out_of_range:  # what an overflow reaches has no answer
             value = np.where(np.isfinite(error), value, np.nan)
         error = np.require(error, requirements=["C", "W"])  # a copy only if it is an expanded view
-        np.fmin(np.maximum(error, bound.tiny, out=error), np.inf, out=error)
+        np.fmin(np.maximum(error, bound.floor, out=error), np.inf, out=error)
         # Deep in a large model it is infinite throughout, and need take no memory.
         lost = error.size > 100_000 and error.min() == np.inf
         expected[key] = Expected(value, np.broadcast_to(np.inf, error.shape) if lost else error)

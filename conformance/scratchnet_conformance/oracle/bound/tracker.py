@@ -153,7 +153,7 @@ class Bound(Mode):
         self.rounding, self.underflow = precision.rounding, ULPS * self.tiny
         self.arithmetic = ULPS * precision.arithmetic_eps  # of a step that is never stored
         self.lenient, self.centred = lenient, centred
-        self.out_of_range = False
+        self.out_of_range, self.floor = False, self.tiny  # the least bound of a result
         self.counts_steps = False  # an optimiser may read its step counter as a number
         self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
         self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
