@@ -16,9 +16,9 @@ Place = Callable[[int], str]  # names a row, for a message
 
 def divisor_of(pixels: Array) -> int:
     """What these pixels were divided by, if they are fractions from 0 to 1."""
-    if pixels.dtype.kind != "f" or not pixels.max() <= 1 or not (pixels % 1).any():
+    if ((pixels > 0) & (pixels < 1)).sum() <= (pixels > 1).sum():  # a stray value does not decide
         return 1
-    return min(DIVISORS, key=lambda by: np.abs(pixels * by - np.rint(pixels * by)).sum())
+    return min(DIVISORS, key=lambda by: (np.abs(pixels * by - np.rint(pixels * by)) > SLACK).sum())
 
 
 def _whole(values: Array, top: int, slack: float = 0.0) -> tuple[Array, Array]:
