@@ -122,3 +122,42 @@ class Value:
         for node in reversed(order):
             for parent, slope in node.slopes:
                 parent.grad += node.grad * slope
+
+
+class Tensor:
+    """An autograd of whole arrays, as a course would have you build it."""
+
+    def __init__(self, data, parents=()):
+        self.data, self.parents, self.grad = np.asarray(data), parents, None
+
+    def receive(self, g):
+        """Adds a share of the gradient, summed over the axes along which it was broadcast."""
+        g = g.sum(tuple(range(g.ndim - self.data.ndim)))
+        g = g.sum(tuple(i for i, n in enumerate(self.data.shape) if n == 1), keepdims=True)
+        self.grad = g if self.grad is None else self.grad + g
+
+    def __add__(self, other):
+        return type(self)(self.data + other.data, [(self, lambda g: g), (other, lambda g: g)])
+
+    def __mul__(self, other):
+        rules = [(self, lambda g: g * other.data), (other, lambda g: g * self.data)]
+        return type(self)(self.data * other.data, rules)
+
+    def __matmul__(self, other):
+        rules = [(self, lambda g: g @ other.data.T), (other, lambda g: self.data.T @ g)]
+        return type(self)(self.data @ other.data, rules)
+
+    def backward(self):
+        order = {}
+
+        def visit(node):
+            for parent, _ in node.parents:
+                if parent not in order:
+                    visit(parent)
+            order[node] = None
+
+        visit(self)
+        self.grad = np.ones_like(self.data)
+        for node in reversed(order):
+            for parent, rule in node.parents:
+                parent.receive(rule(node.grad))

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from functools import partial
 
 import numpy as np
 import torch
@@ -132,4 +133,55 @@ CUSTOM = {
     "GRUCell": (nn.GRUCell(3, 4), "(n,3),(n,4)"),
     "LSTMCell": (nn.LSTMCell(3, 4), "(n,3),(n,4),(n,4)"),
     "LSTM": (nn.LSTM(2, 3), "(2,n,2)"),
+}
+
+linalg, GRID = torch.linalg, "(n,2,3,4),(n,2,3,2)"
+
+
+def _ctc(x, labels):
+    lengths = [[size] * len(labels) for size in (len(x), labels.shape[1])]
+    return F.ctc_loss(x.log_softmax(2), labels + 1, *lengths, reduction="none")
+
+
+def _by_index(how):
+    return lambda x, source, i: x.scatter_reduce(0, i, source, how)
+
+
+def _spectral(x):
+    u, s, vh = linalg.svd(x, full_matrices=False)
+    return s, u @ vh  # whatever the signs of the vectors
+
+
+# Most of these have no rule of their own, and are taken to be backward stable.
+OPERATORS = {
+    "solve": (linalg.solve, "well_conditioned(n,n),(n,k)"),
+    "inverse": (linalg.inv, "well_conditioned(b,n,n)"),
+    "inverse of anything": (linalg.inv, "(n,n)"),
+    "cholesky": (linalg.cholesky, "positive_definite(n,n)"),
+    "substitution": (partial(linalg.solve_triangular, upper=False), "lower(n,n),(n,k)"),
+    "qr": (lambda x: linalg.qr(x).R.square(), "well_conditioned(n+1,n)"),
+    "svd": (_spectral, "well_conditioned(m,n)"),
+    "eigh": (lambda x: linalg.eigh(x).eigenvectors.square(), "symmetric(n,n)"),
+    "determinant": (linalg.det, "(n,3,3)"),
+    "log determinant": (lambda x: linalg.slogdet(x).logabsdet, "well_conditioned(n,n)"),
+    "matrix exponential": (lambda x: linalg.matrix_exp(x.tanh()), "(3,3)"),
+    "spectrum": (lambda x: torch.fft.rfft2(x).abs().square(), "(n,f)"),
+    "complex product": (lambda a, b: torch.complex(a, b).prod(1).real, "(n,3),(n,3)"),
+    "running maximum": (lambda x: x.cummax(1).values, "(n,f)"),
+    "running logsumexp": (lambda x: x.logcumsumexp(1), "(n,f)"),
+    "running product": (lambda x: x.cumprod(1), "(n,4)"),
+    "median": (lambda x: x.median(1).values + x.kthvalue(1).values, "(n,f)"),
+    "quantile": (lambda x: x.quantile(0.3, 1), "(n,f)"),
+    "scatter maximum": (_by_index("amax"), "(m),(n),index[m](n)"),
+    "scatter mean": (_by_index("mean"), "(m),(n),index[m](n)"),
+    "bicubic": (lambda x: F.interpolate(x, (5, 4), mode="bicubic"), "(n,2,3,3)"),
+    "trilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="trilinear"), "(n,1,2,3,2)"),
+    "grid": (lambda x, at: F.grid_sample(x, at / 3, align_corners=False), GRID),
+    "max_pool3d": (lambda x: F.max_pool3d(x, 2), "(n,2,4,2,4)"),
+    "avg_pool3d": (lambda x: F.avg_pool3d(x, 2, 1), "(n,2,3,2,4)"),
+    "distances": (torch.cdist, "(n,d),(m,d)"),
+    "pairs": (F.pdist, "(n+1,d)"),
+    "ctc": (_ctc, "(t+5,n,4),index[3](n,2)"),
+    "bags": (partial(F.embedding_bag, mode="mean"), "index[v](n,k),(v,f)"),
+    "bags' maxima": (partial(F.embedding_bag, mode="max"), "index[v](n,k),(v,f)"),
 }

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import strategies
-    from .adapters import elementwise, layer, loss, per_tensor, scalar_graph
+    from .adapters import array_graph, elementwise, layer, loss, per_tensor, renamed, scalar_graph
     from .checks import check_autograd, check_op, check_optimizer, check_training
     from .core.report import Mismatch, Report
 
 __all__ = [
     "Mismatch",
     "Report",
+    "array_graph",
     "check_autograd",
     "check_op",
     "check_optimizer",
@@ -20,6 +21,7 @@ __all__ = [
     "layer",
     "loss",
     "per_tensor",
+    "renamed",
     "scalar_graph",
     "strategies",
 ]

@@ -62,7 +62,7 @@ def test_a_loss_object():
     [
         ((lambda w, b: styles.Dense(*w.shape), ["w", "b"], ["dW", "db"]), "Expected one of: W, b"),
         ((styles.Dense, ["W", "b"], ["dW", "db"]), "calls make with the 2 parameter arrays"),
-        ((styles.Dense, ["W", "b"]), "one name in grads="),
+        ((styles.Dense, ["W", "b"], ["dW"]), "one name in grads="),
         ((styles.ReLU(),), "takes a class"),
     ],
 )

@@ -1,11 +1,12 @@
 """Calling the user's code, and what one step of it gives."""
 
 import dis
+import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from scratchnet.errors import InputError
 from scratchnet.ops import Array
@@ -16,6 +17,14 @@ from .expected import Results, Stage
 from .variant import PROMOTION, Variants
 
 RAISE = dis.opmap["RAISE_VARARGS"]
+BINDING = r"\(\) (missing \d|takes|got (an unexpected|multiple))"  # as Python words it
+CALLED = {
+    "forward": "It gets the inputs in order; shapes= sets how many, and options= adds keywords",
+    "backward": "It gets (upstream, cache); elementwise(), loss() and layer() adapt other styles",
+    "make": "It gets the list of parameters, then keywords; per_tensor() adapts other styles",
+    "step": "It gets the list of gradients; wrap it in a function that supplies the rest",
+    "train": "It gets (params, batches)",
+}
 BreakageKind = Literal[
     "exception", "contract", "mutation", "leftover-state", "dropped-batch", "mask", "drift",
     "out-of-bounds", "dtype",
@@ -56,6 +65,19 @@ class AdapterError(InputError):
     """An adapter was set up wrongly, which is no fault of the code that it wraps."""
 
 
+class Remedy(NamedTuple):
+    """Another way for an adapter to run the code. If that passes, this is the cause."""
+
+    kind: Any
+    text: str
+    forward: Any
+
+
+def misfit(what: str, value: Any, expected: object) -> AdapterError:
+    """Code of another form than the check takes, whatever its numbers."""
+    return AdapterError(unexpected(what, value, expected, "forward").text)
+
+
 def _on_purpose(error: Exception) -> bool:
     last: Any = error.__traceback__
     while last.tb_next:
@@ -75,6 +97,9 @@ def invoke(what: str, stage: Stage, function: Any, /, *args: Any, **kwargs: Any)
         trace = traceback.TracebackException.from_exception(error)
         ours = str(Path(__file__).parent.parent)
         trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(ours)]
+        if not trace.stack and isinstance(error, TypeError) and re.search(BINDING, str(error)):
+            text = f"your {what} could not be called: {error}. {CALLED[what]}"
+            raise AdapterError(text) from None
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         text = f"your {what} raised {summary}"
         breakage = Breakage("exception", text, stage, "".join(trace.format()))

@@ -7,11 +7,15 @@ from typing import Any
 Function = Callable[..., Any]
 # Other spellings of torch's names. A pair of words takes the two parts of a tuple.
 SPELLINGS: dict[str, list[tuple[str, ...]]] = {
-    "lr": [("learning_rate",)],
+    "lr": [("learning_rate",), ("eta",), ("step_size",)],
+    "alpha": [("rho",), ("decay_rate",)],
     "eps": [("epsilon",)],
     "betas": [("beta1", "beta2"), ("beta_1", "beta_2"), ("b1", "b2")],
     "dim": [("axis",)],
     "padding": [("pad",)],
+    "stride": [("strides",)],
+    "kernel_size": [("pool_size",)],
+    "p": [("rate",), ("drop_prob",), ("drop_rate",), ("dropout_rate",), ("dropout_ratio",)],
     "is_causal": [("causal",)],
     "negative_slope": [("alpha",), ("slope",)],
 }

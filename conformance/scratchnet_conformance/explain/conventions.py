@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, product
 
 import numpy as np
 
@@ -20,6 +20,7 @@ MOST_AT_ONCE = 4
 BEAM = 3
 ROUNDS = 4
 TELLING = 8  # failures, of which a convention must account for one
+DECAYS = (0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
 MACHINE_EPS = [PRECISIONS[name].eps for name in FULL]
 
 
@@ -39,8 +40,8 @@ def solve(residual: Callable[[float], float], span: tuple[float, float]) -> Iter
                     low = middle
                 else:
                     high = middle
-            guesses = [float(f"{low:.{digits}g}")]
-            guesses += [eps for eps in MACHINE_EPS if digits == 2 and abs(eps / low - 1) < 0.1]
+            guesses = [eps for eps in MACHINE_EPS if abs(eps / low - 1) < 0.1]
+            guesses += [float(f"{low:.{digits}g}")]
             yield from (g for g in guesses if g not in tried and span[0] <= g <= span[1])
             tried.update(guesses)
 
@@ -50,6 +51,22 @@ def _retried(check: LiveCheck, failure: Attempt, beyond: int = 2) -> Attempt:
     step = int(failure.progress[0])
     example = check.example(failure.example.choices)
     return check.attempt(example, stop=step and step + beyond, evidence=0)
+
+
+def _far_closer(again: Attempt, failure: Attempt) -> bool:
+    """What is left may be down to another constant, with a far smaller effect."""
+    return again.progress == failure.progress and again.distance < failure.distance / 1000
+
+
+def _both(check: LiveCheck, failure: Attempt, conventions: list[Variant]) -> Iterator[LiveCheck]:
+    """Two rates of decay that first show in the same step, at their usual values."""
+    rates = [c for c in conventions if c.span and c.span[0] < 0.5 < DECAYS[-1] <= c.span[1] < 1]
+    for pair in combinations(rates, 2) if math.isfinite(failure.distance) else ():
+        for values in product(DECAYS, repeat=2):
+            other = check.under(*map(Variant.at, pair, values))
+            again = _retried(other, failure, 0)
+            if again.progress > failure.progress or _far_closer(again, failure):
+                yield other
 
 
 def _fitted(check: LiveCheck, failure: Attempt, convention: Variant) -> LiveCheck | None:
@@ -68,10 +85,14 @@ def _fitted(check: LiveCheck, failure: Attempt, convention: Variant) -> LiveChec
             return math.nan
         return float((last.step.results[key] - last.expected[key].value).flat[index])
 
-    def helps(value: float) -> bool:
-        return _retried(check.under(convention.at(value)), failure).progress > failure.progress
-
-    value = next(filter(helps, solve(residual, convention.span)), None)
+    value = None
+    for guess in solve(residual, convention.span):
+        again = _retried(check.under(convention.at(guess)), failure)
+        if again.progress > failure.progress:
+            value = guess
+            break
+        if not value and guess == float(f"{guess:.3g}") and _far_closer(again, failure):
+            value = guess
     # If a far smaller one does as well, the numbers do not show that there is any.
     shown = value and not abs(residual(value / 1000)) <= failure.pair[1].bound.flat[index]
     return check.under(convention.at(value)) if shown else None
@@ -96,6 +117,7 @@ def _advances(check: LiveCheck, failure: Attempt) -> Iterator[LiveCheck]:
         if attempt.progress == failure.progress or not math.isfinite(failure.distance):
             usable = (c for c in conventions if compatible([*other.variants, c]))
             yield from filter(None, (_fitted(other, attempt, c) for c in usable))
+    yield from _both(check, failure, conventions)
 
 
 def _flaws(found: Survey) -> tuple[int, int, int]:

@@ -11,7 +11,7 @@ from scratchnet.ops import Array
 
 from ..core.arrays import viewed
 from ..core.call import Call
-from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
+from ..core.candidate import Breakage, Step, invoke, misfit, promotion, snapshot, unexpected
 from ..core.example import Example
 from ..core.expected import OUTPUT, Key, Results, Stage
 from ..core.layout import Layout
@@ -68,7 +68,7 @@ class Candidate:
         returned = invoke("forward", "forward", function, *arrays, **keywords)
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             expected = "(output, cache). elementwise(), loss() and layer() adapt other styles"
-            raise unexpected("your forward returned", returned, expected, "forward")
+            raise misfit("your forward returned", returned, expected)
         outputs = returned[0] if count > 1 else [returned[0]]
         if not isinstance(outputs, (tuple, list)) or len(outputs) != count:
             raise unexpected("your forward's output is", outputs, f"a tuple of {count}", "forward")

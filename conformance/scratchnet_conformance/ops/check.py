@@ -7,17 +7,18 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from scratchnet.errors import InputError
 
 from ..core.call import Call
 from ..core.candidate import AdapterError
-from ..core.example import Choices, Example, kind_of
+from ..core.example import Choices, Example, is_ordinary, kind_of
 from ..core.keywords import declared, takes_any_keyword, untried
 from ..core.layout import ONE_HOT
 from ..core.precision import FLOAT32
 from ..core.report import Place, Report, Undecidable
-from ..core.variant import Variant, changed, options_of
+from ..core.variant import PROMOTION, Variant, changed, options_of
 from ..engine.attempt import Attempt, Reference
 from ..engine.check import Plan
 from ..engine.cost import candidates_cost
@@ -160,14 +161,29 @@ class OpCheck(LiveCheck):
         )
         return planner.plan(self.space, self.call.profile)
 
+    def attempt(self, example: Example, *more: Any, **keywords: Any) -> Attempt:
+        attempt = super().attempt(example, *more, **keywords)
+        if PROMOTION in attempt.needs and self.op.promotes(example):
+            attempt.needs.remove(PROMOTION)
+        return attempt
+
+    def _has_no_answer(self, attempt: Attempt) -> bool:
+        """Code may raise on a matrix that is singular to within rounding."""
+        if not attempt.breakage or "LinAlgError" not in attempt.breakage.text:
+            return False
+        return any(np.isinf(e.bound).any() for e in self.op.expected(attempt.example).values())
+
     def tried(self, choices: Choices) -> Attempt:
         form, skipped = choices.get("form"), Attempt(Example({}, {}), self.precision)
         try:
             attempt = super().tried(choices)
         except (InputError, Undecidable) as error:
-            if isinstance(error, AdapterError) or not (form or choices["stretch"]):
+            singular = isinstance(error.__cause__, LinAlgError) and not is_ordinary(choices)
+            if isinstance(error, AdapterError) or not (form or choices["stretch"] or singular):
                 raise
             return skipped  # it was our idea, and torch does not take it
+        if self._has_no_answer(attempt):
+            return skipped
         if form and self.posed.forms[form].declined(attempt):
             whole = (f.name for f in self.posed.more_features if form in f.forms)
             return replace(skipped, limits=[next(whole, form)])

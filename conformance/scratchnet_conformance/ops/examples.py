@@ -14,7 +14,7 @@ from ..core.arrays import cast, fitted
 from ..core.example import Choices, Example, kind_of
 from ..core.precision import Precision
 from ..engine.check import Space
-from . import fill, long_sums
+from . import fill, long_sums, matrices
 from .features import Form
 from .inputs import Input, free_axes, size_of
 from .posing import Posed
@@ -55,7 +55,8 @@ def plainer_space(row: Row) -> dict[str, Any]:
     """Rounding would take probabilities off their sum of 1."""
     if any(item.kind == "simplex" for item in row.inputs):
         return {}
-    items = [item for item in row.inputs if item.kind not in ("index", "label", "mask")][:8]
+    fixed = ("index", "label", "mask", *matrices.KINDS)
+    items = [item for item in row.inputs if item.kind not in fixed][:8]
     inputs = {f"plain {i.name}": fill.PLAINER[0 if i.kind in FREE else -4 :] for i in items}
     return {"plain upstream": fill.PLAINER[1:], **inputs}
 

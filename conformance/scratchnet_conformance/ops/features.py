@@ -14,7 +14,7 @@ from ..engine.attempt import Attempt
 from .inputs import ANY, Input
 from .row import Row, each_input
 
-IGNORED = "targets of -100"
+IGNORED, ONE_CLASS = "targets of -100", "a single class"
 
 
 @dataclass(frozen=True)
@@ -156,6 +156,14 @@ def features_of(row: Row, varied: tuple[str, ...], pinned: Mapping[str, Any]) ->
         def ignorable(item: Input) -> Input:
             return replace(item, kind="label") if item.kind == "index" else item
 
+        classes = row.inputs[1].limit
+
+        def single(item: Input) -> Input:
+            return replace(_spliced(classes, ("1",), item), limit="1" * bool(item.limit))
+
+        yield Feature(
+            ONE_CLASS, "shape", {ONE_CLASS: Form(single)}, ((ONE_CLASS,),), _forward_right
+        )
         name, declared = IGNORED, "ignore_index" in (*varied, *pinned)
         form = Form(ignorable, {"ignore_index": -100} if declared else {})
         yield Feature(name, "mask", {name: form}, () if declared else ((name,),), _forward_right)

@@ -11,12 +11,14 @@ from scratchnet.ops import Array
 
 from ..core.example import Choices
 from ..engine.check import Space
+from . import matrices
 
 Shape = tuple[int, ...]
 # The set on which an input is defined.
 Domain = Literal[
     "real", "constant", "positive", "probability", "integer", "natural", "index", "label",
     "target", "hard target", "weights", "root", "simplex", "mask", "covering mask",
+    "well_conditioned", "positive_definite", "symmetric", "lower", "upper",
 ]  # fmt: skip
 # Around the points where exp overflows, or a sigmoid rounds to 0 or 1, in either dtype.
 SATURATING = (12.0, 18.0, 21.0, 38.0, 60.0, 90.0, 105.0, 400.0, 711.0, 750.0, 1000.0)
@@ -169,6 +171,8 @@ def beside(rng: Generator, array: Array, first: Array, kind: str) -> Array:
 
 
 def _in_domain(rng: Generator, values: Array, domain: Domain, kind: str) -> Array:
+    if domain in matrices.KINDS:
+        return matrices.matrix(rng, domain, values)
     match domain:
         case "positive":
             return np.where(values == 0, 1.0, np.abs(values))

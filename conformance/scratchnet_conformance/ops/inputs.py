@@ -8,6 +8,7 @@ from typing import Any
 
 from scratchnet.errors import require, require_known
 
+from . import matrices
 from .fill import Domain
 
 ANY = "..."  # any number of axes
@@ -66,7 +67,7 @@ def parse(signature: str) -> tuple[list[Input], int | None]:
     parsed = []
     for number, (words, limit, axes) in enumerate(re.findall(_ITEM, inputs), 1):
         for word in (kinds := words.split("+") if words else []):
-            require_known(word, KINDS, "kind of input")
+            require_known(word, (*KINDS, *matrices.KINDS), "kind of input")
         domains = sorted({*kinds} - {"constant", "real"})
         kind: Any = "natural" if domains == ["integer", "positive"] else "".join(domains) or "real"
         require(kind == "natural" or not domains[1:], f"shapes=: nothing can be {words}")

@@ -25,6 +25,15 @@ from .row import Options, Row, Sizes
 from .rows import OPS
 
 MAX_PARAMETERS = 500_000_000
+LOSS_MODULES: dict[type, str] = {
+    nn.MSELoss: "mse_loss",
+    nn.L1Loss: "l1_loss",
+    nn.HuberLoss: "huber_loss",
+    nn.BCELoss: "binary_cross_entropy",
+    nn.BCEWithLogitsLoss: "binary_cross_entropy_with_logits",
+    nn.CrossEntropyLoss: "cross_entropy",
+    nn.NLLLoss: "nll_loss",
+}
 MOST_WHEN_SHORT = 50_000  # elements; a row's short sizes were chosen for its own number of axes
 
 
@@ -127,6 +136,11 @@ def _known(name: str, call: Call) -> Posed:
             count = len(row.inputs)
         elif parameter.kind < parameter.VAR_POSITIONAL:
             count += parameter.name not in keywords
+    if (own := getattr(call.first, "parameter_count", None)) is not None:  # from layer()
+        count = own + sum(not item.parameter for item in row.inputs)
+        names = ", ".join(item.name for item in row.inputs if item.parameter) or "nothing"
+        fits = len(row.inputs) - row.optional <= count <= len(row.inputs)
+        require(fits, f"for {name}, params= of layer() names the attributes that hold: {names}")
     count = max(count or len(row.inputs), len(row.inputs) - row.optional)
     return Posed(name, replace(row, inputs=row.inputs[:count]))
 
@@ -177,12 +191,14 @@ def _custom(call: Call) -> Posed:
     if signature is None and isinstance(like, nn.Module):
         first = next((m for m in like.modules() if not list(m.children())), None)
         if first is like and not list(like.parameters()):
-            signature = "(n,f)"
+            signature = ",".join(["(n,f)"] * (1 + _is_loss(like)))
         elif isinstance(first, nn.Linear):
             signature = f"(n,{first.in_features})"
     if signature is None:
         raise InputError(f"like={call.subject} needs shapes=, such as '(n,i),(o,i)->(n,o)'")
     inputs, outputs = parse(signature)
+    if getattr(call.first, "takes_target", False):  # from loss()
+        inputs[1:] = [replace(item, learns=False) for item in inputs[1:]]
     named = [call.first, like][: 1 + (call.name == "check_autograd")]
     names = ([p.name for p in parameters_of(f) if p.kind < p.VAR_POSITIONAL] for f in named)
     own: list[str] = next(filter(None, names), [])
@@ -220,6 +236,27 @@ def given_sizes(
     return sizes
 
 
+def _is_loss(like: Any) -> bool:
+    return isinstance(like, nn.Module) and type(like).__name__.endswith("Loss")
+
+
+def _as_function(call: Call) -> Call:
+    """A loss module of torch's stands for its function, whose inputs and conventions are known."""
+    name = LOSS_MODULES.get(type(call.like))
+    if name is None or ("shapes" in call.details and not hasattr(call.first, "takes_target")):
+        return call
+    own = {option: getattr(call.like, option, None) for option in OPS[name].keywords}
+    plain = {option: values[0] for option, values in OPS[name].keywords.items()}
+    options: Options = {
+        option: borrowed(value).astype(float) if isinstance(value, Tensor) else value
+        for option, value in own.items()
+        if isinstance(value, Tensor) or value != plain[option]
+    }
+    classes = {"c": len(options["weight"])} if "weight" in options and OPS[name].logits else {}
+    details = {**call.details, "options": options | dict(call.details.get("options", {}))}
+    return replace(call, like=name, details=({"sizes": classes} if classes else {}) | details)
+
+
 def _name_of(call: Call) -> str:
     """A function outside torch.nn.functional is taken as any other once it has a signature."""
     like, bare = call.like, None if "shapes" in call.details else call.like
@@ -231,6 +268,7 @@ def _name_of(call: Call) -> str:
 
 
 def pose(call: Call) -> Posed:
+    call = _as_function(call)
     posed = _known(name, call) if (name := _name_of(call)) else _custom(call)
     forward, row = call.first, posed.row
     pinned = dict(call.details.get("options", {}))

@@ -28,12 +28,10 @@ def of_storage(evidence: Evidence) -> Iterator[Symptom]:
         lambda a: a.example.integers and evidence.cured(replace(a.example, integers=())),
     )
     call = evidence.check.call
-    if new := getattr(call.first, "on_a_new_object", None):
-        check = replace(
-            evidence.check, call=replace(call, functions=call.functions | {"forward": new})
-        )
-        text = "the object keeps something from an earlier batch: a new one is right"
-        yield Symptom("leftover-state", text, lambda a: not check.attempt(a.example).failed)
+    if remedy := getattr(call.first, "remedy", None):
+        functions = call.functions | {"forward": remedy.forward}
+        check = replace(evidence.check, call=replace(call, functions=functions))
+        yield Symptom(remedy.kind, remedy.text, lambda a: not check.attempt(a.example).failed)
 
 
 def _squeezed(attempt: Attempt) -> bool:

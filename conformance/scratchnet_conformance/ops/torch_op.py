@@ -117,6 +117,12 @@ class TorchOp:
         with self._asking(example):
             return [y.dtype for y in self.forward(example)[2]]
 
+    def promotes(self, example: Example) -> bool:
+        """Whether torch too answers in float64, given the candidate's dtype."""
+        with self._asking(example):
+            outputs = self.forward(example, self.precision.held)[2]
+        return any(y.dtype == torch.float64 for y in outputs)
+
     def plain(self, example: Example) -> Results:
         """What torch itself gets in the candidate's dtype, or in float32 for half precision."""
         with self._asking(example):

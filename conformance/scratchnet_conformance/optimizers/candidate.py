@@ -9,7 +9,7 @@ from scratchnet.ops import Array
 
 from ..core.arrays import handed, viewed
 from ..core.call import Call
-from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
+from ..core.candidate import Breakage, Step, invoke, misfit, promotion, snapshot, unexpected
 from ..core.example import Example
 from ..core.expected import Key
 from ..core.keywords import declared
@@ -25,7 +25,7 @@ def made(call: Call, example: Example) -> tuple[Any, list[Array]]:
     held = [handed(array, call.dtype) for array in example.inputs.values()]
     step = invoke("make", "update", call.functions["make"], held, **example.keywords)
     if not callable(step):
-        raise unexpected("your make returned", step, "a function step(grads)", "update")
+        raise misfit("your make returned", step, "a function step(grads), such as a bound method")
     return step, held
 
 

@@ -47,7 +47,8 @@ CONSTANTS = (
     *(EPS, ALPHA, MOMENTUM),
     *(constant(name, (0.05, 0.999999)) for name in ("beta1", "beta2", "rho")),
     constant("weight_decay", (1e-8, 0.9), "the weight decay"),
-    constant("initial_accumulator_value", (1e-12, 10.0), "the accumulator's start"),
+    # Any smaller start is an eps inside the root, by another name.
+    constant("initial_accumulator_value", (1e-5, 10.0), "the accumulator's start"),
 )
 CONVENTIONS = (*(variant for variant, _ in SWITCHES), *CONSTANTS)
 

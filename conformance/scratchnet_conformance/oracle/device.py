@@ -10,6 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scratchnet.errors import InputError, require
 
+UNFREEZE = "__allow_nonbracketed_mutation"
+
 
 def resolve(name: str | torch.device) -> torch.device:
     try:
@@ -62,6 +64,8 @@ def _full_precision(stack: ExitStack) -> None:
 def torch_side(device: torch.device) -> Iterator[None]:
     """Goes around the reference alone. The candidate runs under its author's own settings."""
     with ExitStack() as stack:
+        # Importing torch's own test helpers freezes its switches.
+        stack.enter_context(getattr(torch.backends, UNFREEZE)())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -24,6 +24,10 @@ def read_expected(bound: Bound, tensors: Tensors) -> Expectations:
             value = np.where(np.abs(value) < largest, value, np.nan)
         if bound.out_of_range:  # what an overflow reaches has no answer
             value = np.where(np.isfinite(error), value, np.nan)
+        if bound.spilt:
+            error = error + bound.spilt * np.fmax.reduce(np.abs(value), axis=None, initial=0)
+        if bound.undecided and key.stage != "forward":
+            error = np.full(value.shape, np.inf)
         error = np.require(error, requirements=["C", "W"])  # a copy only if it is an expanded view
         np.fmin(np.maximum(error, bound.floor, out=error), np.inf, out=error)
         # Deep in a large model it is infinite throughout, and need take no memory.

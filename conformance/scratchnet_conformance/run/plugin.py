@@ -56,7 +56,7 @@ def _is_given(item: pytest.Item) -> bool:
 
 def _raised_in_a_check(excinfo: Any) -> bool:
     frames = traceback.walk_tb(excinfo.tb) if excinfo else ()
-    return any(frame.f_globals.get("__name__") in PUBLIC for frame, _ in frames)
+    return any(str(frame.f_globals.get("__name__")).startswith(PUBLIC) for frame, _ in frames)
 
 
 class Collector:

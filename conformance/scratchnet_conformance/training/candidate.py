@@ -9,7 +9,16 @@ import numpy as np
 from scratchnet.ops import Array
 
 from ..core.call import Call
-from ..core.candidate import Breakage, Step, invoke, promotion, snapshot, unexpected
+from ..core.candidate import (
+    AdapterError,
+    Breakage,
+    Step,
+    invoke,
+    misfit,
+    promotion,
+    snapshot,
+    unexpected,
+)
 from ..core.example import Example
 from ..core.expected import Key, Stage
 from ..core.layout import Layout
@@ -17,6 +26,7 @@ from ..core.variant import Variants
 
 LOSS = Key("forward", "loss")
 YIELDS = "(loss, params), (loss, params, grads) or (loss, params, grads, outputs)"
+WRONG_ORDER = f"your train should yield {YIELDS}"
 Arrays = dict[str, Array]
 
 
@@ -28,6 +38,23 @@ def step_of(
     results |= {Key("update", k): np.subtract(after[k], before[k], dtype=float) for k in after}
     needs = promotion([*after.values(), *grads.values()], dtype)
     return Step(number, results, before, after, needs=needs)
+
+
+def _exchanged(before: Arrays, after: Arrays, grads: Arrays) -> bool:
+    """What is called the gradients is a step down from the weights, along what is called those."""
+    if not (names := [name for name in grads if name in after]):
+        return False
+    start, second, third = (
+        np.concatenate([arrays[name].ravel() for name in names]).astype(float)
+        for arrays in (before, after, grads)
+    )
+
+    def cosine(a: Array, b: Array) -> float:
+        return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b)))
+
+    nearer = np.linalg.norm(start - third) < np.linalg.norm(start - second)
+    descends = cosine(start - third, second) > 0.3
+    return bool(nearer and descends and abs(cosine(start - second, third)) < 0.99)
 
 
 class Loop:
@@ -86,7 +113,9 @@ class Loop:
 
     def _step(self, number: int, before: Arrays, yielded: Any) -> Step:
         if not isinstance(yielded, (tuple, list)) or len(yielded) not in (2, 3, 4):
-            raise unexpected("your train yielded", yielded, YIELDS, "forward")
+            raise misfit("your train yielded", yielded, YIELDS)
+        if isinstance(yielded[0], Mapping) or np.isscalar(yielded[1]):
+            raise AdapterError(f"{WRONG_ORDER}: the loss comes first")
         params, given = yielded[1], yielded[2] if yielded[2:] and yielded[2] is not None else {}
         loss = snapshot(yielded[0], "the loss", "forward", self.call.dtype)
         grads = self._untied(self._arrays(given, "grads", [], "backward"), None)
@@ -94,6 +123,8 @@ class Loop:
             text = f"your train yielded grads for {list(unknown)}; expected {self.example.learns}"
             raise Breakage("contract", text, "backward")
         after = self._untied(self._arrays(params, "params", self.example.learns, "update"), before)
+        if number == 1 and _exchanged(before, after, grads):
+            raise AdapterError(f"{WRONG_ORDER}: the parameters come before the gradients")
         step = step_of(number, loss, before, after, grads, self.call.dtype)
         outputs = self._outputs(yielded[3]) if yielded[3:] else {}
         real = (pair for pair in outputs.items() if pair[1] and pair[1][0].dtype.kind == "f")
@@ -111,7 +142,7 @@ class Loop:
             "train", "forward", train, params, [*map(self._packed, batches)], **example.keywords
         )
         if not isinstance(loop, Iterator):
-            raise unexpected("your train returned", loop, f"a generator of {YIELDS}", "forward")
+            raise misfit("your train returned", loop, f"a generator of {YIELDS}")
         before = {k: v for k, v in example.inputs.items() if k not in example.aliases}
         for index, batch in enumerate(example.batches):
             if (yielded := invoke("train", "forward", next, loop, done)) is done:

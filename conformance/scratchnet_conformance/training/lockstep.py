@@ -174,7 +174,8 @@ class Lockstep:
             expected |= read_expected(bound, {LOSS: side.backward(batch)})
         gradients = (e for key, e in expected.items() if key.stage == "backward")
         self.smooth = self.smooth and not (kinked or bound.maxima) and all(map(_tight, gradients))
-        bound.kinks, bound.ties, bound.maxima = [], [], []
+        bound.kinks, bound.ties, bound.maxima, bound.scattered = [], [], [], []
+        bound.undecided, bound.spilt = False, 0.0
         # Past the root of the largest float, a product can overflow in any correct code.
         in_range = abs(expected[LOSS].value).max() < math.sqrt(self.precision.largest)
         return expected if in_range else None

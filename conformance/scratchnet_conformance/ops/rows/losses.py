@@ -73,6 +73,7 @@ def _classes(twin: Twin, first: str, *conventions: Variant, **options: Sequence[
         extras=(given("weight", "c", "weights"),),
         ranks=(),
         logits=True,
+        settle=lambda sizes, _: sizes.update(c=max(sizes["c"], 2)),  # one class is a feature
         complete=lambda example: replace(example, classes=example.inputs[first].shape[-1]),
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...core.example import Example
-from ...core.layout import BIAS_COLUMN, BIAS_ROW, CHANNELS_LAST, COLUMNS
+from ...core.layout import BIAS_COLUMN, BIAS_ROW, CHANNELS_LAST, COLUMNS, IMAGE_BIASES
 from ...core.variant import EPS, MOMENTUM, Variant
 from ..inputs import Input, data, parameter
 from ..planter import Planter, with_slope
@@ -126,7 +126,7 @@ ROWS = {
         _batch_norm,
         (data("x", "nf"), WEIGHT, BIAS),
         {"training": (True, False), "momentum": (0.1, 0.01, 0.7), "eps": (1e-5, 1e-3, 1e-8)},
-        (*LAYOUTS, CHANNELS_LAST, BIASED, COMPLEMENT, MOMENTUM),
+        (*LAYOUTS, CHANNELS_LAST, *IMAGE_BIASES, BIASED, COMPLEMENT, MOMENTUM),
         partial(_bugs, 0),
         optional=2,
         extras=(

@@ -9,7 +9,7 @@ import numpy as np
 from torch.nn import functional as F
 
 from ...core.example import Example
-from ...core.layout import BIAS_COLUMN, BIAS_ROW, CHANNELS_LAST, HWIO, OHWI
+from ...core.layout import BIAS_COLUMN, BIAS_ROW, CHANNELS_LAST, HWIO, IMAGE_BIASES, OHWI
 from ...core.variant import Variant, Variants
 from ..inputs import data, parameter
 from ..planter import Planter
@@ -109,7 +109,7 @@ UNCOUNTED = Variant(
 )
 ROWS = {
     "conv1d": _convolution(F.conv1d, "w", "q"),
-    "conv2d": _convolution(F.conv2d, "hw", "pq", CHANNELS_LAST, HWIO, OHWI, SQUARE),
+    "conv2d": _convolution(F.conv2d, "hw", "pq", CHANNELS_LAST, HWIO, OHWI, SQUARE, *IMAGE_BIASES),
     "max_pool1d": _pool(F.max_pool1d, "w", dilation=(1, 2)),
     "max_pool2d": _pool(F.max_pool2d, "hw", CHANNELS_LAST, dilation=(1, 2)),
     "avg_pool2d": _pool(

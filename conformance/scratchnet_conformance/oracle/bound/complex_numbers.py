@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...core.precision import ULPS
-from .tracker import Bound, NoRule, name_of, rule
+from .stability import backward_stable
+from .tracker import Bound, NoRule, is_inexact, name_of, rule
 
 # With no negative weights, so that they give an upper bound when run on moduli.
 LINEAR = {
@@ -18,10 +19,6 @@ BILINEAR = {"mul", "mm", "bmm", "mv", "dot"}
 # The moduli go through these as through the operator named.
 LIKE = {"sub": "add", "complex": "add", **dict.fromkeys(("neg", "conj_physical"), "clone")}
 BLANK = ("zeros_like", "ones_like", "new_zeros", "empty_like", "new_empty", "new_empty_strided")
-
-
-def _inexact(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_complex() or value.is_floating_point())
 
 
 def _error(bound: Bound, x: Tensor) -> Tensor:
@@ -38,13 +35,13 @@ def _track(bound: Bound, result: Tensor, error: Any) -> Tensor:
 def _mapped(change: Any, value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_mapped(change, item) for item in value]
-    return change(value) if _inexact(value) else abs(value) if type(value) is complex else value
+    return change(value) if is_inexact(value) else abs(value) if type(value) is complex else value
 
 
 def _moved(bound: Bound, op: Any, result: Tensor, args: Any, kwargs: Any) -> Any:
     """The effect of moving each input by its error, along each of its parts."""
     total = 0.0
-    for index, x in ((i, x) for i, x in enumerate(args) if _inexact(x)):
+    for index, x in ((i, x) for i, x in enumerate(args) if is_inexact(x)):
         for direction in (1, 1j) if x.is_complex() else (1,):
             step = direction * _error(bound, x)
             ends = (
@@ -54,22 +51,33 @@ def _moved(bound: Bound, op: Any, result: Tensor, args: Any, kwargs: Any) -> Any
     return total
 
 
+@rule("view_as_complex")
+def paired(bound: Bound, op: Any, x: Tensor) -> Any:
+    if 0 not in (error := bound.error(x)).stride():
+        error.copy_(error.amax(-1, keepdim=True))
+    return op(x)
+
+
 @rule("complex")
 def any_operator(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     name = name_of(op)
     if name in BLANK:
         return op(*args, **kwargs).zero_()
-    if name in ("copy_", "_to_copy"):
-        error = _error(bound, args[name == "copy_"]) if _inexact(args[name == "copy_"]) else 0.0
+    if name in ("copy_", "fill_", "zero_", "_to_copy"):
+        source = args[name in ("copy_", "fill_")]
+        error = _error(bound, source) if is_inexact(source) and name != "zero_" else 0.0
         return _track(bound, op(*args, **kwargs), error)
     if op._schema.is_mutable:
         if not hasattr(Tensor, name[:-1]):
             raise NoRule(f"{name} of complex numbers")
         value = bound.through(getattr(Tensor, name[:-1]), *args, **kwargs)
         return any_operator(bound, torch.ops.aten.copy_.default, args[0], value)
-    if not _inexact(result := op(*args, **kwargs)):
+    pointwise = name == "polar" or torch.Tag.pointwise in op.tags
+    if not (pointwise or name.startswith("_fft_") or name in {*BILINEAR, *LINEAR, *LIKE}):
+        return backward_stable(bound, op, *args, **kwargs)
+    if not is_inexact(result := op(*args, **kwargs)):
         return result
-    terms = max((x.numel() for x in args if _inexact(x)), default=1) // max(result.numel(), 1)
+    terms = max((x.numel() for x in args if is_inexact(x)), default=1) // max(result.numel(), 1)
     terms = args[0].shape[-1] if name in BILINEAR - {"mul"} else terms
     terms = args[0].shape[args[1]] if name == "cumsum" else terms
 
@@ -87,19 +95,17 @@ def any_operator(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     elif name in BILINEAR:
         a, b = (_mapped(Tensor.abs, x) if isinstance(x, Tensor) else abs(x) for x in args)
         error = (
-            op(spread(args[0]), b + _error(bound, args[1]) if _inexact(args[1]) else b)
-            if _inexact(args[0])
+            op(spread(args[0]), b + _error(bound, args[1]) if is_inexact(args[1]) else b)
+            if is_inexact(args[0])
             else 0.0
         )
-        error = error + (op(a, spread(args[1])) if _inexact(args[1]) else 0.0)
+        error = error + (op(a, spread(args[1])) if is_inexact(args[1]) else 0.0)
     elif name in LINEAR or name in LIKE:
         like = getattr(torch.ops.aten, LIKE[name]) if name in LIKE else op
         if name in ("add", "sub") and not isinstance(args[1], Tensor):
             args = args[0], 0.0
         alpha = {"alpha": abs(kwargs["alpha"])} if "alpha" in kwargs else {}
         error = like(*_mapped(spread, args), **alpha)
-    elif name == "polar" or torch.Tag.pointwise in op.tags:
-        error = _moved(bound, op, result, args, kwargs)
     else:
-        raise NoRule(f"{name} of complex numbers")
+        error = _moved(bound, op, result, args, kwargs)
     return _track(bound, result, error)

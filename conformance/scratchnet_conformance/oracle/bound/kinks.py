@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .rules import choose, extreme
+from .stability import backward_stable
 from .sums import accumulate
 from .tracker import LENIENT_RULES, RULES, Bound, is_real, name_of, rule
 
@@ -104,6 +105,19 @@ def sign(bound: Bound, op: Any, x: Tensor) -> Tensor:
     return _span(bound, bound.track(op(x), torch.zeros_like(x)), near, ones, -ones)
 
 
+@lenient("scatter_reduce", "index_reduce")
+def reduce_by_index(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    bound.scattered += [args[0], args[3]] * (args[4] in ("amax", "amin"))
+    return backward_stable(bound, op, *args, **kwargs)
+
+
+def _stands_alone(among: list[Tensor], x: Tensor, error: Tensor) -> Tensor:
+    """Where an element of those that were searched has no rival in any group."""
+    pool = torch.cat([tensor.detach().flatten() for tensor in among]).sort().values
+    low, high = (x + side * error for side in (-1, 1))
+    return torch.searchsorted(pool, high, right=True) - torch.searchsorted(pool, low) == 1
+
+
 @lenient("gt", "ge", "lt", "le", "eq", "ne")
 def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
     """A flag's error is 1 where rounding could flip it."""
@@ -123,6 +137,8 @@ def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
             some = near & (bound.pick.shares(near) > 0.5)
             return torch.where(near, some | (some.sum_to_size(groups) == 0), result)
     else:
+        if name_of(op) == "eq" and bound.scattered and isinstance(b, Tensor):
+            error = torch.where(_stands_alone(bound.scattered, a, error), -1.0, error)
         near = _near(bound, distance, error)
         bound.ties += [near.any()] * isinstance(b, Tensor)
         if bound.pick:

@@ -11,6 +11,8 @@ from .tracker import Bound, NoRule, is_real, name_of, rule, unbounded_where
 
 # Correct code may reach these through 1 ± something, which costs eps however small the result.
 ABSOLUTE = {"sigmoid", "tanh", "log1p", "expm1", "erf", "erfc", "elu", "celu"}
+# Libraries sum a series for these and for torch.special's, which costs several careful steps.
+SERIES, SERIES_STEPS = {"i0", "lgamma", "digamma", "polygamma", "erfinv"}, 4
 
 
 def near_zero(precision: Precision, name: str) -> float:
@@ -63,6 +65,10 @@ def cast(bound: Bound, op: Any, x: Tensor, **kwargs: Any) -> Tensor:
     result, error = op(x, **kwargs), bound.error(x)
     if isinstance(error, Tensor) and (is_real(result) or not is_real(x)):
         bound.track(result, error.to(result.device, copy=True))
+    elif bound.lenient and is_real(x) and x.numel() and result.dtype is torch.int64:
+        # A position next to a whole number: the neighbour may get a share as large as its error.
+        near = (x - x.round()).abs() <= error
+        bound.spilt = max(bound.spilt, float(error.where(near, 0.0).max()))
     return result  # type: ignore[no-any-return]
 
 
@@ -81,6 +87,7 @@ def replacing_reals(args: Any, replace: Any) -> list[Any]:
     *("slice_backward", "select_backward", "diagonal_backward", "slice_scatter", "select_scatter"),
     *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"),
     *("upsample_nearest1d", "upsample_nearest2d", "pixel_shuffle", "pixel_unshuffle"),
+    "as_strided_scatter",
 )
 def move(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     """The error goes wherever the data goes."""
@@ -105,7 +112,8 @@ def choose(bound: Bound, op: Any, condition: Tensor, a: Tensor, b: Tensor) -> Te
     result: Tensor = op(condition, a, b)
     if not is_real(result):
         return result
-    return bound.track(result, torch.where(condition, bound.error(a), bound.error(b)))
+    yes, no = (bound.error(x) if isinstance(x, Tensor) else _rounded(bound, x) for x in (a, b))
+    return bound.track(result, torch.where(condition, yes, no))
 
 
 @rule("neg", "abs")
@@ -192,6 +200,8 @@ def pointwise(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
             ):
                 effect = unbounded_where(x.abs() <= error, effect)  # a pole lies between
             carried = effect + carried
+    if name.startswith("special_") or name in SERIES:
+        carried = result.abs() * (SERIES_STEPS * bound.arithmetic) + carried
     scale = max(args[1], 1.0) if name in ("elu", "celu") and len(args) > 1 else 1.0
     absolute = bound.rounding * scale * near_zero(bound.precision, name)
     return bound.rounded(result, carried, absolute + bound.precision.approximation(name))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .rules import replacing_reals
-from .tracker import Bound, NoRule, is_real, name_of, rule
+from .stability import backward_stable
+from .tracker import Bound, is_real, name_of, rule
 
 
 def terms_of_sum(name: str, result: Tensor, args: Any) -> int:
@@ -43,7 +44,7 @@ def accumulate(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     spread = replacing_reals(args, lambda x: torch.add(bound.error(x), x.abs(), alpha=growth))
     if "alpha" in kwargs:
         kwargs["alpha"] = abs(kwargs["alpha"])
-    return bound.track(result, op(*spread, **kwargs).add_(bound.underflow))
+    return bound.track(result, op(*spread, **kwargs).abs_().add_(bound.underflow))
 
 
 @rule("prod", "cumprod")
@@ -55,18 +56,26 @@ def product_of_many(bound: Bound, op: Any, x: Tensor, *args: Any, **kwargs: Any)
     return bound.rounded(result, largest.sub_(result.abs()).abs_())
 
 
+@rule("logcumsumexp", "_logcumsumexp")
+def running_logsumexp(bound: Bound, op: Any, x: Tensor, dim: int) -> Tensor:
+    """It rises with each input, and is convex. Each step rounds at the size of its result."""
+    result: Tensor = op(x, dim)
+    steps = bound.growth(x.shape[dim] if x.dim() else 1) * (1 + result.abs())
+    return bound.rounded(result, (op(x + bound.error(x), dim) - result).abs_().add_(steps))
+
+
 @rule("scatter")
 def scatter(
     bound: Bound, op: Any, x: Tensor, dim: int, index: Tensor, source: Any, **kw: Any
 ) -> Any:
     if kw:
-        raise NoRule("scatter with reduce")
+        return backward_stable(bound, op, x, dim, index, source, **kw)
     result = op(x, dim, index, source)
     if is_real(result):
         error = op(bound.error(x), dim, index, bound.error(source))
         tied = bound.error(index)
         if isinstance(tied, Tensor):  # the index came from a tied maximum: any place may be meant
-            error += (tied * abs(source)).sum(dim, keepdim=True)
+            error += (tied * (abs(source) + bound.error(source))).sum(dim, keepdim=True)
         bound.track(result, error)
     return result
 

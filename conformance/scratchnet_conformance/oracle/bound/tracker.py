@@ -56,6 +56,10 @@ def is_real(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
+def is_inexact(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_complex() or value.is_floating_point())
+
+
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
@@ -154,13 +158,18 @@ class Bound(Mode):
         self.arithmetic = ULPS * precision.arithmetic_eps  # of a step that is never stored
         self.lenient, self.centred = lenient, centred
         self.out_of_range, self.floor = False, self.tiny  # the least bound of a result
+        self.spilt = 0.0  # the share of a tensor's largest element that any other may get
+        self.undecided = False  # an index is in doubt, and no rule spans where it may lead
         self.counts_steps = False  # an optimiser may read its step counter as a number
         self.maxima: list[Tensor] = []  # the tensors searched for a maximum, when lenient
+        self.scattered: list[Tensor] = []  # likewise, in groups that indices pick out
         self.kinks: list[Tensor] = []  # per kinked operator, whether any element was at its kink
         self.ties: list[Tensor] = []  # likewise for maxima with a rival
         self.pick = pick  # takes one valid subgradient, where a lenient rule would span them all
 
     def handler(self, op: Any, args: Sequence[Any]) -> Rule | None:
+        if op is _aten.view_as_complex.default:
+            return RULES["view_as_complex"]
         found = _handler(op, self.lenient)
         return RULES["complex"] if found and meets_complex(op, args) else found
 
@@ -279,6 +288,8 @@ class Meter(Watcher):
             self.elements += 0 if func.is_view else first.numel()
             if name_of(func) in ("mm", "bmm", "addmm", "baddbmm"):
                 self.products += first.numel() * args[-1].shape[-2]
+            elif "linalg" in name_of(func) and first.dim() > 1:  # each is run again, several times
+                self.products += 100 * first.numel() * first.shape[-1]
             elif name_of(func) == "convolution":
                 self.products += first.numel() * args[1][0].numel()
         return result
@@ -309,22 +320,24 @@ def _one_by_one(bound: Bound, op: Any, tensors: list[Tensor], *args: Any, **kwar
     return None if name.endswith("_") else results
 
 
+def derived_by(formula: Rule, mode: Mode, *args: Any, **kwargs: Any) -> Any:
+    """NotImplemented if the formula does not take all that its operator does."""
+    try:
+        return mode.through(formula, *args, **kwargs)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except (RuntimeError, LookupError, ArithmeticError):
+        return NotImplemented
+
+
 def _composite(formula: Rule, bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
-    derived = bound.through(formula, *args, **kwargs)
-    if derived is NotImplemented:
-        raise NoRule(name_of(op))
+    if (derived := derived_by(formula, bound, *args, **kwargs)) is NotImplemented:
+        return RULES["any other"](bound, op, *args, **kwargs)
     return bound.reconcile(op(*args, **kwargs), derived)
 
 
-def _unmodelled(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Fine as long as no real number goes in, or none comes out."""
-    result = op(*args, **kwargs)
-    inputs = [item for arg in args for item in (arg if isinstance(arg, (list, tuple)) else [arg])]
-    outputs = result if isinstance(result, (list, tuple)) else [result]
-    random = torch.Tag.nondeterministic_seeded in op.tags
-    if random or (any(map(is_real, inputs)) and any(map(is_real, outputs))):
-        raise NoRule(name_of(op))
-    return result
+def _random(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
+    raise NoRule(name_of(op))
 
 
 def as_aten(mode: Mode, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -357,7 +370,7 @@ def _handler(op: Any, lenient: bool) -> Rule | None:
     if is_alias(op):
         return None
     if torch.Tag.nondeterministic_seeded in op.tags:
-        return _unmodelled
+        return _random
     if any(argument.is_out for argument in op._schema.arguments):
         return _into
     if found := (lenient and LENIENT_RULES.get(name)) or RULES.get(name):
@@ -366,12 +379,12 @@ def _handler(op: Any, lenient: bool) -> Rule | None:
         return functools.partial(_composite, FORMULAS[name])
     if op._schema.is_mutable and name.endswith("_"):
         functional = functional_of(op)
-        return functools.partial(_in_place, functional) if functional else _unmodelled
+        return functools.partial(_in_place, functional) if functional else RULES["any other"]
     if torch.Tag.pointwise in op.tags:
         return RULES["pointwise"]
     if formula := decomposition_of(op):
         return functools.partial(_composite, formula)
-    return _unmodelled
+    return RULES["any other"]
 
 
 def unbounded_where(condition: Tensor, error: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ def _over_the_image(sizes: Tensor, power: int) -> Tensor:
 @handles(*_named_like(rules.blank, rules.overwrite, rules.move, rules.pad, rules.choose))
 @handles(*_named_like(rules.constant, rules.exact, sums.scatter), "amax", "amin", "masked_fill")
 def exact(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op(*args, **kwargs)
+    """But for a number that it writes into an array. A range's numbers decide its length."""
+    return op(*(args if name_of(op) == "arange" else map(probe.written, args)), **kwargs)
 
 
 def _approximation(probe: Probe, op: Any) -> float:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...core.precision import FLOAT64, Precision
 from ..bound import tracker
-from ..bound.tracker import Mode, is_real, name_of
+from ..bound.stability import displaced, each_inexact, parts, reach, tensors_in, terms_in
+from ..bound.tracker import Mode, is_inexact, is_real, name_of
 from .noise import Noise
 
 # An operator's handler gets (probe, op, *arguments), as a rule of the bound does.
@@ -90,6 +91,12 @@ class Probe(Mode):
         """As half precision might hold it."""
         slack = self.precision.slack(number) if isinstance(number, float) else 0.0
         return number + self.noise.random.gauss(0, slack / 2) if self.noise and slack else number
+
+    def written(self, number: Any) -> Any:
+        inexact = isinstance(number, float) and math.frexp(number)[0] * 2 / self.eps % 1 > 0
+        if not (self.noise and self.narrow and inexact):
+            return number
+        return number * (1 + self.noise.random.gauss(0, self.eps / 2))
 
     def given(self, value: Tensor, parameter: bool) -> None:
         if not (parameter or self.precision.half):
@@ -185,13 +192,35 @@ def take_over(actual: Any, derived: Any) -> Any:
 
 
 def by_formula(formula: Any, probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
-    return take_over(op(*args, **kwargs), probe.through(formula, *args, **kwargs))
+    if (derived := tracker.derived_by(formula, probe, *args, **kwargs)) is NotImplemented:
+        return backward_stable(probe, op, *args, **kwargs)
+    return take_over(op(*args, **kwargs), derived)
 
 
 def _as_a_whole(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     if probe.precision.half and torch.Tag.pointwise in op.tags:
         args = tuple(map(probe.constant, args))
     return probe.rounded(op(*args, **kwargs))
+
+
+def backward_stable(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is run on inputs that are moved a little, and its results are moved likewise."""
+
+    def moved(x: Tensor, lined_up: float = 0.0) -> Tensor:
+        size = 2 * reach(x, terms_in((args, kwargs)), lined_up * precision.sum_eps / precision.eps)
+        return displaced(x, probe.moved(torch.zeros_like(parts(x)), size))
+
+    precision = probe.precision
+    if not probe.noise or op._schema.is_mutable:
+        return op(*args, **kwargs)
+    result = op(*args, **kwargs)
+    if not any(map(is_inexact, tensors_in(result))):
+        return result
+    other = op(*each_inexact(moved, args), **each_inexact(moved, kwargs))
+    for own, new in zip(tensors_in(result), tensors_in(other)):
+        if is_inexact(own) and own.numel():
+            own.copy_(moved(new, 1 / 16))
+    return result
 
 
 @functools.cache
@@ -207,6 +236,7 @@ def _handler(op: Any) -> Handler | None:
         return functools.partial(by_formula, tracker.FORMULAS[name])
     if functional := tracker.functional_of(op):
         return functools.partial(_in_place, functional)
-    if name in tracker.RULES or torch.Tag.pointwise in op.tags or not tracker.decomposition_of(op):
+    if name in tracker.RULES or torch.Tag.pointwise in op.tags:
         return _as_a_whole
-    return functools.partial(by_formula, tracker.decomposition_of(op))
+    formula = tracker.decomposition_of(op)
+    return functools.partial(by_formula, formula) if formula else backward_stable
