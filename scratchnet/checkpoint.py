@@ -10,7 +10,7 @@ from .network import Network
 from .storage import decode, encode
 
 FORMAT_VERSION = 1
-CHECKPOINT = Output("checkpoint", rb'.{8}\{"__metadata__":\{"scratchnet":"[^}]*"checkpoint')
+CHECKPOINT = Output("checkpoint", rb'.{8}\{"__metadata__":\{"scratchnet":"[^}]*format\W+checkpoint')
 
 
 def save_checkpoint(path: str | os.PathLike[str], network: Network) -> None:

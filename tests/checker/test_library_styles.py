@@ -245,6 +245,30 @@ def test_an_engine_of_arrays():
     assert report.cause.kind in ("broadcasting", "rank")
 
 
+def test_an_engine_that_draws_a_mask():
+    def dropout(x):
+        return x * Tensor(2.0 * (np.random.random(x.data.shape) < 0.5))
+
+    assert check_op(*array_graph(Tensor, dropout), like="dropout", **QUICK)
+
+
+def test_the_callers_own_arrays_stay_as_they_are():
+    class Scale:
+        def __init__(self, weight):
+            self.weight = weight
+
+        def forward(self, x):
+            self.x = x
+            return x * self.weight
+
+        def backward(self, g):
+            return g * self.weight, (g * self.x).sum(0)
+
+    trained = np.ones(3)
+    pair = layer(lambda weight: Scale(trained), "weight")
+    assert check_op(*pair, like=torch.mul, shapes="(n,3),(3)", **QUICK) and (trained == 1).all()
+
+
 def yielding(order):
     def train(params, batches):
         for x, y in batches:

@@ -1,5 +1,7 @@
 """Commands stop before the work where they would lose a file, ignore an option or pass a limit."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -8,6 +10,7 @@ import torch
 import scratchnet
 from scratchnet.plots import plot_run
 from scratchnet_reference import TWINS
+from tests.conftest import ROOT
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,9 @@ def test_status_2_and_no_file_touched(cli, tmp_path, monkeypatch, words, cause):
 
 def test_an_output_replaces_its_own_kind_or_an_empty_file(tmp_path):
     run, path = scratchnet.train("and", epochs=2), tmp_path / "and.safetensors"
-    path.touch()
+    shutil.copy(ROOT / "tests" / "stored" / "xor-v1.safetensors", path)
+    scratchnet.save_checkpoint(path, run.network)
+    path.write_bytes(b"")
     for _ in range(2):
         scratchnet.save_checkpoint(path, run.network)
         assert plot_run(run, tmp_path)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -46,18 +47,27 @@ def scalar_graph(
     return forward, backward
 
 
-class Inputs(NamedTuple):
+class Graph(NamedTuple):
+    leaves: list[Any]
+    outputs: list[Any]
+
+
+class Forward(NamedTuple):
     arrays: Sequence[Array]
     options: dict[str, Any]
+    unused: list[Graph]  # a backward uses it up, since these engines accumulate
+    values: tuple[Any, ...]
     twice: bool
 
 
-class Engine(NamedTuple):
+@dataclass
+class Engine:
     tensor: Function
     function: Function
     value: str | None
     grad: str
     start: Function | None
+    random: bool = False  # once seen, since on small inputs two draws often agree
 
     def _leaf(self, array: Array) -> Any:
         """Labels and masks stay arrays."""
@@ -73,24 +83,37 @@ class Engine(NamedTuple):
         found = read(node, name)
         return self._numbers(found() if callable(found) else found)
 
-    def _outputs(self, leaves: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    def _graph(self, leaves: list[Any], options: dict[str, Any]) -> Graph:
         returned = self.function(*leaves, **options)
-        return [*returned] if isinstance(returned, (tuple, list)) else [returned]
+        return Graph(leaves, [*returned] if isinstance(returned, (tuple, list)) else [returned])
 
     def forward(self, twice: bool, /, *arrays: Array, **options: Any) -> Any:
-        outputs = tuple(map(self._numbers, self._outputs([*map(self._leaf, arrays)], options)))
-        return outputs if outputs[1:] else outputs[0], Inputs(arrays, options, twice)
+        graph = self._graph([*map(self._leaf, arrays)], options)
+        values = tuple(map(self._numbers, graph.outputs))
+        return values if values[1:] else values[0], Forward(arrays, options, [graph], values, twice)
+
+    def _again(self, leaves: list[Any], done: Forward) -> Graph | None:
+        """None if the function draws random numbers, as dropout does."""
+        graph = self._graph(leaves, done.options)
+        pairs = zip(map(self._numbers, graph.outputs), done.values)
+        self.random |= not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+        return None if self.random else graph
 
     def _total(self, y: Any, g: Array) -> Any:
         weighted = y * self._leaf(np.asarray(g))
         return weighted.sum() if g.ndim and hasattr(weighted, "sum") else weighted
 
-    def backward(self, upstream: Any, inputs: Inputs) -> Any:
-        leaves = [*map(self._leaf, inputs.arrays)]  # a new graph, since these engines accumulate
+    def backward(self, upstream: Any, done: Forward) -> Any:
         gs = upstream if isinstance(upstream, tuple) else (upstream,)
-        uses = [(self._outputs(leaves, inputs.options), 1.0)]
-        if inputs.twice:  # each input is used again, and so is each output. The shares are exact
-            uses = [(uses[0][0], 0.25)] * 2 + [(self._outputs(leaves, inputs.options), 0.5)]
+        graph = (
+            done.unused.pop() if done.unused else self._again([*map(self._leaf, done.arrays)], done)
+        )
+        if graph is None:
+            raise RuntimeError("a graph with random numbers cannot be built again")
+        leaves, uses = graph.leaves, [(graph.outputs, 1.0)]
+        # Each input is used again, and so is each output. These shares lose no digit.
+        if done.twice and (second := self._again(leaves, done)):
+            uses = [(graph.outputs, 0.25)] * 2 + [(second.outputs, 0.5)]
         first, *rest = (self._total(y, g * share) for ys, share in uses for y, g in zip(ys, gs))
         total = sum(rest, first)
         if self.start:
@@ -99,7 +122,7 @@ class Engine(NamedTuple):
             start(np.ones_like(self._numbers(total)))
         else:
             start()
-        pairs = zip(leaves, inputs.arrays)
+        pairs = zip(leaves, done.arrays)
         found = (None if leaf is array else read(leaf, self.grad) for leaf, array in pairs)
         return tuple(self._numbers(gradient) for gradient in found)
 

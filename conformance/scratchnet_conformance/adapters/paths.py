@@ -1,9 +1,13 @@
 """Dotted paths through attributes, dicts and lists, such as "params.0" or "weight.grad"."""
 
+import operator
 from collections.abc import Mapping, MutableSequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+
+from scratchnet.ops import Array
 
 from ..core.candidate import AdapterError
 
@@ -31,14 +35,27 @@ def read(target: Any, path: str) -> Any:
     return target
 
 
-def write(target: Any, path: str, array: Any) -> None:
-    """Into the array that is there if it fits, since a list of parameters may share that one."""
+def _rebind(owner: Any, old: Array, new: Array, depth: int) -> None:
+    places = owner if isinstance(owner, (dict, list)) else getattr(owner, "__dict__", None)
+    if isinstance(places, (dict, list)) and depth and not isinstance(owner, (type, ModuleType)):
+        for key, item in [*(places.items() if isinstance(places, dict) else enumerate(places))]:
+            if item is old:
+                places[key] = new
+            else:
+                _rebind(item, old, new, depth - 1)
+
+
+def write(target: Any, path: str, array: Array) -> None:
+    """A copy, which also takes the old array's place in any list of parameters that shares it."""
     parent, _, name = path.rpartition(".")
-    owner, old = read(target, parent) if parent else target, read(target, path)
-    fits = isinstance(old, np.ndarray) and (old.shape, old.dtype) == (array.shape, array.dtype)
-    if fits and old.flags.writeable and old.flags.owndata:
-        old[...] = array
-    elif (slot := _slot(owner, name))[1]:
-        owner[slot[0]] = array.copy(order="K")
-    else:
-        setattr(owner, name, array.copy(order="K"))
+    owner, old, new = (
+        read(target, parent) if parent else target,
+        read(target, path),
+        array.copy("K"),
+    )
+    key, is_key = _slot(owner, name)
+    if isinstance(owner, tuple):
+        raise AdapterError(f"{path!r} lies in a tuple and cannot be set; name the attribute itself")
+    operator.setitem(owner, key, new) if is_key else setattr(owner, key, new)
+    if isinstance(old, np.ndarray):
+        _rebind(target, old, new, 2)

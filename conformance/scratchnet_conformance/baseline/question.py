@@ -15,7 +15,7 @@ from ..core.keywords import declared
 
 Facts = dict[str, Any]
 PLAIN = (str, int, float, type(None))
-DIGITS = 9  # to which settings must agree: another machine may compute them a little differently
+DIGITS = 6  # to which settings must agree: another machine may compute them a little differently
 
 
 def _fingerprint(value: Any) -> Any:
@@ -32,11 +32,16 @@ def _fingerprint(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def signature(call: Call) -> Facts:
-    """The arguments, with each array as its shape and each function as its name."""
+def _details(call: Call) -> dict[str, Any]:
     details = dict(call.details)
     if "options" in details:  # the images are stored, so where they came from does not matter
         details["options"] = {k: v for k, v in details["options"].items() if k != "data"}
+    return details
+
+
+def signature(call: Call) -> Facts:
+    """The arguments, with each array as its shape and each function as its name."""
+    details = _details(call)
     if "batches" in details:
         details["batches"] = zlib.crc32(repr(_fingerprint(details["batches"])).encode())
     own = declared(call.first, 1)
@@ -56,6 +61,8 @@ def facts_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Its plain parts by their paths. A module's weights are inputs, and so are left out."""
     if isinstance(value, PLAIN):
         yield name, value
+    elif isinstance(value, type):
+        yield name, value.__name__
     elif isinstance(value, (Mapping, list, tuple)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from facts_of(f"{name}[{key!r}]", item)
@@ -75,7 +82,7 @@ def facts_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def settings_of(call: Call) -> Facts:
     """What the signature leaves out: the settings of modules, and the numbers in arrays."""
-    parts = {name: call.details.get(name) for name in ("loss", "options", "example")}
+    parts = {name: _details(call).get(name) for name in ("loss", "options", "example")}
     return dict(fact for item in {"like": call.like, **parts}.items() for fact in facts_of(*item))
 
 

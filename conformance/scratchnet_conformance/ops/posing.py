@@ -253,6 +253,7 @@ def _as_function(call: Call) -> Call:
         if isinstance(value, Tensor) or value != plain[option]
     }
     classes = {"c": len(options["weight"])} if "weight" in options and OPS[name].logits else {}
+    classes = {} if "shapes" in call.details else classes
     details = {**call.details, "options": options | dict(call.details.get("options", {}))}
     return replace(call, like=name, details=({"sizes": classes} if classes else {}) | details)
 

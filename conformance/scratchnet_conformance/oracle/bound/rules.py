@@ -67,7 +67,7 @@ def cast(bound: Bound, op: Any, x: Tensor, **kwargs: Any) -> Tensor:
         bound.track(result, error.to(result.device, copy=True))
     elif bound.lenient and is_real(x) and x.numel() and result.dtype is torch.int64:
         # A position next to a whole number: the neighbour may get a share as large as its error.
-        near = (x - x.round()).abs() <= error
+        bound.kinks.append((near := (x - x.round()).abs() <= error).any())
         bound.spilt = max(bound.spilt, float(error.where(near, 0.0).max()))
     return result  # type: ignore[no-any-return]
 
