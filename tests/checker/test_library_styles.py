@@ -9,6 +9,7 @@ from examples.styles import Tensor
 from scratchnet import InputError, ops
 from scratchnet.losses import LOSSES
 from scratchnet_conformance import (
+    Mismatch,
     array_graph,
     check_op,
     check_optimizer,
@@ -19,7 +20,8 @@ from scratchnet_conformance import (
     per_tensor,
     renamed,
 )
-from tests.conftest import failure
+from tests.conftest import each, failure
+from tests.libraries.calls import CALLS
 
 QUICK = {"profile": "quick"}
 
@@ -297,3 +299,12 @@ def yielding(order):
 def test_a_mistake_in_the_call_is_no_fault(call, advice):
     with pytest.raises(InputError, match=advice):
         call()
+
+
+@pytest.mark.parametrize("name", each(CALLS, 12, ["keras_like_add", "keras_like_concatenate"]))
+def test_components_written_without_sight_of_the_adapters(name):
+    try:
+        report = CALLS[name]()
+    except Mismatch as mismatch:
+        report = mismatch.report
+    assert report.verdict in ("pass", "convention"), report

@@ -1,6 +1,7 @@
 """An object with forward and backward methods, which keeps its gradients in attributes."""
 
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ class Layer:
             method = read(instance, self.forward)
             known = dict.fromkeys(TRAINING, options.get("training", True)) | {**self.arguments}
             places = [p for p in parameters_of(method) if p.name not in known]
+            places = [p for p in places if p.kind <= p.VAR_POSITIONAL]
             as_one = len(inputs) > len(places) == 1 and places[0].kind < places[0].VAR_POSITIONAL
             returned = self._call(method, "forward", [[*inputs]] if as_one else inputs, known)
         for path, array in statistics.items():
@@ -160,7 +162,8 @@ def layer(
     and their gradients read from the attributes `grads`. Unless `reused` is off, the object has
     first been through another batch, after which its gradients were zeroed, as in training.
     """
-    built = isinstance(forward, str) and hasattr(make, forward) and not isinstance(make, type)
+    is_maker = isinstance(make, (type, partial)) or inspect.isroutine(make)
+    built = isinstance(forward, str) and hasattr(make, forward) and not is_maker
     require(
         callable(make) and not built, "layer() takes a class or a function that makes the object"
     )
