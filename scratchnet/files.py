@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import uuid
+from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,16 +13,24 @@ from .errors import InputError, require
 OPENING = 4096  # bytes
 
 
+def real(path: str | os.PathLike[str]) -> Path:
+    """The file that is meant, past any link or "..". Path.resolve raises at a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def require_writable(path: Path) -> None:
     """Refuse before the work, not after it."""
-    require(not os.path.isdir(path), f"{path}: is a folder, not a file")
-    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    require(not os.path.isdir(target := real(path)), f"{path}: is a folder, not a file")
+    require(
+        not any(map(os.path.islink, (target, *target.parents))), f"{path}: its links form a loop"
+    )
+    folder = next(parent for parent in target.parents if os.path.exists(parent))
     require(folder.is_dir(), f"{path}: {folder} is not a folder")
     require(os.access(folder, os.W_OK), f"{path}: no permission to write in {folder}")
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    target = Path(path).resolve()
+    target = real(path)
     require(not target.exists() or target.is_file(), f"{path}: is not a regular file")
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
@@ -47,11 +56,11 @@ class Output(NamedTuple):
     opening: bytes  # a pattern for how such a file begins, from any release
 
     def require_room(self, path: str | os.PathLike[str]) -> None:
-        require_writable(path := Path(path))
-        if path.exists():
-            require(path.is_file(), f"{path}: is not a regular file")
-            require(os.access(path, os.R_OK), f"{path}: no permission to read it")
-            with path.open("rb") as file:
+        require_writable(Path(path))
+        if (target := real(path)).exists():
+            require(target.is_file(), f"{path}: is not a regular file")
+            require(os.access(target, os.R_OK), f"{path}: no permission to read it")
+            with target.open("rb") as file:
                 start = file.read(OPENING)
             require(
                 not start or re.match(self.opening, start, re.DOTALL),
@@ -66,8 +75,8 @@ class Output(NamedTuple):
 
 def require_distinct(paths: dict[str, Path | None]) -> None:
     """By what they are for, the files that one run reads or writes."""
-    uses: dict[Path, str] = {}
-    for use, path in paths.items():
-        if path:
-            other = uses.setdefault(path.resolve(), use)
-            require(other == use, f"{path}: it is both {other} and {use}; give each its own name")
+    given = {use: real(path) for use, path in paths.items() if path}
+    for (use, path), (other, within) in permutations(given.items(), 2):
+        role = other if path == within else f"a folder that holds {other}"
+        text = f"{paths[use]}: it is both {use} and {role}; give each its own name"
+        require(not within.is_relative_to(path), text)

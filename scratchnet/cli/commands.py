@@ -45,7 +45,7 @@ def train(
         from ..plots import plot_paths
 
         files |= {f"the {k} plot": path for k, path in plot_paths(milestone, plots).items()}
-    require_distinct(files | {"the folder of plots": plots})
+    require_distinct(files)
     if save:
         CHECKPOINT.require_room(save)
     if changes.get("epochs") == 0:

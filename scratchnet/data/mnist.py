@@ -141,7 +141,7 @@ def _from_csv(file: Path) -> Found:
     own, partner = _table(file), partner_of(file)
     if partner is None:
         require(not is_test(file), f"{file}: no training file of a like name lies beside it")
-        return _split(own, file, "there is no test file")
+        return _split(own, file, "no test file has a like name")
     if is_test(file):
         return Found(_table(partner), own, f" and {partner.name}")
     try:

@@ -7,13 +7,15 @@ from ..errors import require
 from .table import is_wide
 
 CSV_NAME = r".*\.[ct]sv(\.gz)?"
-PARTS = r"(.*)(train|test)(?:ing)?(.*?)\.[ct]sv(?:\.gz)?"
+MARKS = "-_. "
+PARTS = r"(.*)(train|test|t10k)(?:ing)?(.*?)\.[ct]sv(?:\.gz)?"
 
 
 def _parts(file: Path) -> tuple[str, ...]:
     """The words before its part, the part, and the words after it."""
     found = re.fullmatch(PARTS, file.name.lower())
-    return found.groups() if found else ("", "", "")
+    before, part, after = found.groups() if found else ("", "", "")
+    return before.strip(MARKS), part.replace("t10k", "test"), after.strip(MARKS)
 
 
 def is_test(file: Path) -> bool:
@@ -25,8 +27,13 @@ def _tables(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, named))
 
 
+def _akin(ending: str, other: str) -> bool:
+    """One name goes on, as with "_small", or each ends in its own count of images."""
+    return not (ending and other) or (ending + other).isdigit()
+
+
 def partner_of(file: Path) -> Path | None:
-    """Its name is the same but for the part, or one of the two goes on, as with "_small"."""
+    """The file of the other part whose name is the same, or else akin."""
     before, part, after = _parts(file)
     endings = {
         other: words[2]
@@ -34,7 +41,7 @@ def partner_of(file: Path) -> Path | None:
         if part and (words := _parts(other))[0] == before and words[1] not in ("", part)
     }
     same = [other for other, ending in endings.items() if ending == after]
-    near = same or [other for other, ending in endings.items() if not (ending and after)]
+    near = same or [other for other, ending in endings.items() if _akin(ending, after)]
     near = [other for other in near if other.suffix == file.suffix] or near
     require(not near[1:], f"{file}: it could go with any of {[other.name for other in near]}")
     return near[0] if near else None

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import InputError, require
 from ..ops import Array
 from .binary import MAX_IMAGES, PIXELS, opened
-from .pixels import as_bytes, as_labels, divisor_of, label_comes_last, require_known_scale
+from .pixels import CLASSES, as_bytes, as_labels, divisor_of, label_comes_last, require_known_scale
 
 Line = tuple[int, str]
 
@@ -33,7 +33,8 @@ class Unlabelled(InputError):
 
 def _separator(line: str) -> str | None:
     """None stands for any run of blanks."""
-    return next((mark for mark in ";\t|," if line.count(mark) > PIXELS / 2), None)
+    least = min(PIXELS / 2, line.count(" "))  # a line that is cut short has fewer
+    return next((mark for mark in ";\t|," if line.count(mark) > least), None)
 
 
 def _cells(line: str) -> list[str]:
@@ -44,7 +45,7 @@ def _is_image(line: str) -> bool:
     """Mostly numbers. A damaged image counts, so that it is reported rather than skipped."""
     cells = [cell for cell in re.split(f"[{PADDING}]+", line) if cell]
     numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
-    numbered_columns = {"782", "783"} <= set(numbers) and len(set(numbers)) == len(numbers)
+    numbered_columns = {"782", "783"} <= set(numbers) and len(set(numbers)) >= len(numbers) - 1
     return len(numbers) > max(len(cells) * 0.75, 8) and not numbered_columns
 
 
@@ -66,13 +67,13 @@ def _columns(header: list[str], width: int) -> tuple[list[int], bool]:
     if len(numbered) == PIXELS and len(others) == 1:
         return [*others, *sorted(numbered, key=numbered.__getitem__)], True
     if not labels and PIXELS in (width, len(numbered)):
-        text = f"it has {PIXELS} pixel columns and no labels (Kaggle's test.csv has none)"
+        text = f"it has {PIXELS} pixel columns and no labels, which must be in the same file"
         require(not others, f"{text}; call the right one of its other columns label")
         raise Unlabelled(text)
     ids = {index for index, name in enumerate(names) if name in IDS and width > PIXELS + 1}
     columns = [*labels[:1], *(i for i in range(width) if i not in ids and i not in labels[:1])]
     fits = len(columns) == PIXELS + 1
-    require(fits, f"its rows have {width} values, not a label and {PIXELS} pixels")
+    require(fits, f"its first row has {width} values, not a label and {PIXELS} pixels")
     return columns, bool(labels)
 
 
@@ -112,7 +113,8 @@ def _head(lines: Iterator[Line]) -> tuple[list[str], Line]:
     header: list[str] = []
     for line in lines:
         if _is_image(line[1]):
-            return header, line
+            row_names = len(_cells(line[1])) - 1 == len(header) > PIXELS  # R gives them no heading
+            return [""] * row_names + header, line
         if len(cells := _cells(line[1].lower())) >= PIXELS:
             header = cells
     raise InputError("no line holds an image: expected a label and 784 pixels on each")
@@ -145,5 +147,7 @@ def read_csv(path: Path) -> tuple[Array, Array]:
         require_known_scale(middle)  # or pixels would look like labels
         last = not named and label_comes_last(*ends)
         labels, corner = ends[::-1] if last else ends
+        if len(labels) >= CLASSES and not np.ptp(labels):
+            raise Unlabelled(f"every label is {labels[0]:g}, as if it only held their place")
         pixels = [middle, as_bytes(corner, divisor, place)]
         return np.column_stack(pixels[::-1] if last else pixels), as_labels(labels, place)

@@ -106,6 +106,9 @@ FORMS = {
     "three decimals": P(write_csv, row=pixels(lambda p: f"{p / 255:.3f}".lstrip("0"))),
     "fractions of 256": P(write_csv, row=pixels(lambda p: repr(p / 256))),
     "the part first": P(write_csv, names=("{}_mnist.csv",) * 2),
+    "counts in the names": P(write_csv, names=("mnist_train_100.csv", "mnist-t10k_10.csv")),
+    "two frames joined": P(write_csv, top=[["0", *NUMBERED[:-1]]]),
+    "R's row names": P(write_csv, top=[HEADER], row=lambda cells: ['"1"', *cells]),
     "colab": write_colab,
     "capitals": P(write_keras, names=("X_{}", "Y_{}")),
     "images and labels": P(write_keras, names=("{}_images", "{}_labels")),
@@ -142,7 +145,7 @@ def test_a_training_file_alone_gets_a_stated_split(tmp_path, unlabelled):
 
 def test_another_data_sets_test_file_is_no_partner(tmp_path):
     write_csv(tmp_path, names=("mnist_train.csv", "fashion_mnist_test.csv"))
-    assert "there is no test file" in load_mnist(tmp_path / "mnist_train.csv").name
+    assert "no test file has a like name" in load_mnist(tmp_path / "mnist_train.csv").name
 
 
 def test_real_digits_sorted_by_a_label_that_comes_last(tmp_path, monkeypatch):
@@ -201,6 +204,8 @@ def test_broken_idx(cli, tmp_path, name, content, cause):
             P(write_csv, row=lambda cells: cells[: 400 if cells[0] == "9" else None]),
             "line 10 has 400",
         ),
+        (P(write_csv, row=lambda cells: cells[:301]), "first row has 301 values"),
+        (P(write_csv, top=[HEADER], row=lambda cells: ["0", *cells[1:]]), "every label is 0"),
         (P(write_csv, encoding="utf-16"), "UTF-8"),
         (P(write_keras, x_test=np.array([{}])), "not a plain array"),
         (P(write_keras, x_test=X["test"] / 127.5 - 1), "image 1 has the pixel"),

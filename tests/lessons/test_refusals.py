@@ -17,6 +17,8 @@ from tests.conftest import ROOT
     ("words", "cause"),
     [
         ("train and --save train.csv", "not a checkpoint"),
+        ("train and --save new/../train.csv", "not a checkpoint"),
+        ("train and --save new --plots new/more", "a folder that holds the loss plot"),
         ("train xor --load own --save ./own", "both the checkpoint to load and the one to save"),
         ("train and --plots new --save new/and-loss.png", "both the one to save and the loss plot"),
         ("train and --plots .", "and-boundary.png: this is not a plot"),
@@ -56,6 +58,13 @@ def test_an_output_replaces_its_own_kind_or_an_empty_file(tmp_path):
     safetensors.torch.save_file({"theirs": torch.ones(1)}, path)
     with pytest.raises(scratchnet.InputError, match="not a checkpoint of scratchnet's"):
         scratchnet.save_checkpoint(path, run.network)
+
+
+def test_a_loop_of_links(cli, tmp_path):
+    (loop := tmp_path / "loop").symlink_to(loop)
+    assert [cli("train", "and", f"--{k}", loop).status for k in ("load", "save", "plots")] == [
+        2
+    ] * 3
 
 
 def test_widths_give_the_activation_its_effect():

@@ -1,10 +1,10 @@
 """What a check asked torch, in terms that hold from one machine and version to the next."""
 
 import inspect
+import sysconfig
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from ..core.keywords import declared
 
 Facts = dict[str, Any]
 PLAIN = (str, int, float, type(None))
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# What a partial, a bound method or a decorated function is made of.
+WRAPPED = ("func", "args", "keywords", "__func__", "__self__", "__wrapped__", "__defaults__")
 DIGITS = 6  # to which settings must agree: another machine may compute them a little differently
 
 
@@ -99,23 +102,36 @@ def first_change(then: Facts, now: Facts) -> str:
     return name and f"{name} was {then[name]} when it was recorded and is {now[name]} now"
 
 
-def _written(value: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, partial):
-        for given in (value.func, value.args, value.keywords):
-            yield from _written(given, seen)
-    elif inspect.isfunction(value) and id(value) not in seen:
+def _written(value: Any, names: Collection[str], seen: set[int]) -> Iterator[str]:
+    """`names` are the attributes that the code which refers to it may read."""
+    if isinstance(value, (*PLAIN, np.ndarray, Mapping, list, tuple)):
+        yield from map(repr, facts_of("", value))
+    elif id(value) not in seen and not _installed(value):
         seen.add(id(value))
-        with suppress(OSError, ValueError):  # it has no file, or a variable is not yet set
-            yield inspect.getsource(value)
-            names = inspect.getclosurevars(value)
-            used = sorted({**names.nonlocals, **names.globals}.items())
-            for part in (value.__defaults__, value.__kwdefaults__, *(item for _, item in used)):
-                yield from _written(part, seen)
-    else:
-        yield from (repr(fact) for fact in facts_of("", value))
+        parts = [getattr(value, name, None) for name in (*WRAPPED, *names)]
+        if inspect.isfunction(value):
+            with suppress(OSError, ValueError):  # it has no file, or a variable is not yet set
+                yield inspect.getsource(value)
+                found, names = inspect.getclosurevars(value), value.__code__.co_names
+                parts += [item for _, item in sorted({**found.nonlocals, **found.globals}.items())]
+        elif callable(value) and not isinstance(value, type):
+            parts += [
+                inspect.getattr_static(value, "__call__", None),
+                getattr(value, "__dict__", None),
+            ]
+        for part in parts:
+            yield from _written(part, names, seen)
+
+
+def _installed(value: Any) -> bool:
+    """A library's code changes with its version, which says nothing of the torch side."""
+    own = inspect.ismodule(value) or inspect.isroutine(value) or isinstance(value, type)
+    file = getattr(inspect.getmodule(value), "__file__", None) if own else ""
+    return file is None or file.startswith(LIBRARIES)
 
 
 def source_of(call: Call) -> int:
     """A checksum of `like` as it is written, with what it refers to. It needs no torch."""
-    is_function = inspect.isfunction(call.like) or isinstance(call.like, partial)
-    return zlib.crc32(ascii([*_written(call.like, set())]).encode()) if is_function else 0
+    if isinstance(call.like, str) or hasattr(call.like, "named_modules"):
+        return 0
+    return zlib.crc32(ascii([*_written(call.like, (), set())]).encode())

@@ -2,6 +2,8 @@
 
 import base64
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.numpy
@@ -51,6 +53,18 @@ class Baseline:
 
     def begin(self, test: Test) -> None:
         self.test, self.checks_in_test, self.used = test, 0, set()
+
+    @contextmanager
+    def meanwhile(self, fixture: Test) -> Iterator[None]:
+        """Formats 1 and 2 have its entries under the test that it first ran for."""
+        if self.replaying and not self._stored_keys(fixture):
+            yield
+            return
+        before, self.test, self.checks_in_test = (self.test, self.checks_in_test), fixture, 0
+        try:
+            yield
+        finally:
+            self.test, self.checks_in_test = before
 
     def next_key(self) -> str:
         self.checks_in_test += 1

@@ -1,5 +1,6 @@
 """The plugin's hooks for a run with a baseline. Under xdist its facts travel with the reports."""
 
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,19 @@ class Ledger:
         module = getattr(getattr(item, "module", None), "__name__", item.path.stem)
         self.baseline.begin(self._test(item, module))
         self.outcomes = set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Iterator[Any]:
+        """A fixture that tests share has entries of its own, whichever of them comes first."""
+        code = getattr(inspect.unwrap(fixturedef.func), "__code__", None)
+        if fixturedef.scope == "function" or code is None:
+            return (yield)
+        name = f"fixture {fixturedef.func.__qualname__}[{request.param_index}]"
+        own = Test.at(
+            Path(code.co_filename), self.baseline.folder, fixturedef.func.__module__, name
+        )
+        with self.baseline.meanwhile(own):
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Iterator[Any]:

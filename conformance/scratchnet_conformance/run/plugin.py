@@ -118,7 +118,12 @@ class Collector:
             self.ledger = Ledger(record or replay, not record, self.is_worker)
             self.config.pluginmanager.register(self.ledger)
             chosen.baseline = self.ledger.baseline
-        files = {"the report": page, "the JSON result": facts, "the baseline's folder": record}
+        junit = getattr(self.options, "xmlpath", None)
+        files = {
+            "the report": page,
+            "the JSON result": facts,
+            "the JUnit XML": junit and Path(junit),
+        }
         require_distinct(
             files | {"the baseline": chosen.baseline.path if chosen.baseline else None}
         )
@@ -197,7 +202,10 @@ class Collector:
 
         stopped, unused = self._stopped(session, exitstatus), self.ledger and self.ledger.unused
         self.result = summarise(self.tests, self.settings, stopped, unused or [])
-        if unused and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        if (unused or (stopped and self.ledger)) and exitstatus in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.NO_TESTS_COLLECTED,
+        ):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         folder, baseline = self.config.invocation_params.dir, self.settings.baseline
         try:

@@ -129,7 +129,9 @@ def summarise(tests: list[Facts], settings: Settings, stopped: str, unused: list
         "versions": versions(),
         "device": ", ".join(dict.fromkeys(check["device"] for check in checks)) or settings.device,
         "seed": settings.seed,
-        "profile": settings.profile,
+        "profile": "replay"
+        if settings.baseline and settings.baseline.replaying
+        else settings.profile,
         "data": ", ".join(dict.fromkeys(check["data"] for check in checks if check["data"])),
     }
     return jsonable(result)  # type: ignore[no-any-return]

@@ -101,6 +101,13 @@ def test_files_of_one_name_keep_their_entries_wherever_they_move(pytester, in_pr
     assert owners == {"../new/a/test_ops.py", "../old/b/test_ops.py"}
 
 
+def test_a_shared_fixture_replays_for_any_of_its_tests(pytester, in_process):
+    shared = "\n@pytest.fixture(scope='module', autouse=True)\ndef shared():\n    check(3.0)"
+    pytester.makepyfile(test_mine=f"{TESTS}{shared}\ndef test_last():\n    check()")
+    in_process(RECORD).assert_outcomes(passed=2)
+    assert [in_process(REPLAY, "-k", name).ret for name in ("two", "last")] == [0, 0]
+
+
 def test_recordings_at_once(recorded, monkeypatch):
     def slowly(path, entries, write=store.write):
         time.sleep(0.05)  # between reading the old entries and writing them back

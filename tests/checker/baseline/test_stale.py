@@ -37,10 +37,14 @@ OP = """
 import numpy as np
 from scratchnet_conformance import check_op
 
-SLOPE = 2.0
+class Settings:
+    SLOPE = 2.0
 
-def like(x):
-    return x * SLOPE
+class Scaled:
+    def __call__(self, x):
+        return x * Settings.SLOPE
+
+like = Scaled()
 
 def test_op():
     check_op(lambda x: (2 * x, x), lambda g, x: 2 * g, like=like, shapes="(n)")
