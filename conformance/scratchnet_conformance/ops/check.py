@@ -168,10 +168,13 @@ class OpCheck(LiveCheck):
         return attempt
 
     def _has_no_answer(self, attempt: Attempt) -> bool:
-        """Code may raise on a matrix that is singular to within rounding."""
-        if not attempt.breakage or "LinAlgError" not in attempt.breakage.text:
+        """Code may raise where torch gives NaN, or on a matrix that is singular within rounding."""
+        if not attempt.breakage or attempt.breakage.kind != "exception" or attempt.failing:
             return False
-        return any(np.isinf(e.bound).any() for e in self.op.expected(attempt.example).values())
+        expected = self.op.expected(attempt.example).values()
+        if "LinAlgError" in attempt.breakage.text:
+            return any(np.isinf(e.bound).any() for e in expected)
+        return bool(np.isnan(next(iter(expected)).value).all())
 
     def tried(self, choices: Choices) -> Attempt:
         form, skipped = choices.get("form"), Attempt(Example({}, {}), self.precision)

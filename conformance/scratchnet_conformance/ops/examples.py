@@ -24,7 +24,7 @@ from .torch_op import TorchOp
 USUALLY = 4  # examples with short axes for each with a long one, and likewise without a feature
 FREE = ("real", "root")  # inputs that stay valid whatever their values
 VIEWS = ("columns", "strided")
-SIZEABLE = 300  # elements
+SIZEABLE, UNWIELDY = 300, 30_000  # elements
 Stretch = tuple[str, int]
 
 
@@ -91,6 +91,17 @@ def sizeable(posed: Posed, count: int) -> list[Choices]:
     """Ordinary examples with so many elements that their rounding averages out."""
     most = max(sum(axis in posed.free for axis in item.axes) for item in posed.row.inputs)
     side = max(min(round(SIZEABLE ** (1 / max(most, 1))), 20), 3)
+    plain, data = (
+        sizes_of(roomy(posed)),
+        [i for i in posed.row.inputs if i.name not in posed.weights],
+    )
+
+    def elements(length: int) -> int:
+        """Fixed axes and multiples count too."""
+        return max(math.prod(i.shape(plain | dict.fromkeys(posed.free, length))) for i in data)
+
+    while side > 2 and elements(side + side // 2) > UNWIELDY:
+        side -= 1
     rng = np.random.default_rng(0)
     sizes = (
         {f"size {a}": side + int(rng.integers(side // 2 + 1)) for a in posed.free}

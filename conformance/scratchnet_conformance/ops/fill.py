@@ -71,7 +71,7 @@ UPSTREAM_SCALES = {"a large upstream gradient": 1e4, "a tiny upstream gradient":
 KINKS = ("whole numbers", "exact zeros", "ties", "constant rows")
 NEAR_EQUAL, VIEWS, RAW = "near-equal operands", "non-contiguous views", "Hypothesis's own floats"
 SPARSE_UPSTREAM = "rows of zeros in the upstream gradient"
-MASKS = ("scattered", "padding", "padding in front", "a window", "empty rows")
+MASKS = ("scattered", "padding", "padding in front", "a window", "empty rows", "nothing")
 KINDS = (*FILLS, *UPSTREAM_SCALES, SPARSE_UPSTREAM, NEAR_EQUAL, VIEWS, RAW)
 # With these, sound formulas round too differently for probes of one to speak for another.
 EXTREME = (
@@ -138,7 +138,7 @@ def _mask(rng: Generator, shape: Shape, pattern: str, covering: bool) -> Array:
     mask[..., 0] |= ~mask.any(-1)
     if pattern == "empty rows" and shape[1:] and not covering:
         mask[..., rng.integers(shape[-2]), :] = False
-    return np.asarray(mask)
+    return np.asarray(mask & (pattern != "nothing" or covering))
 
 
 def indices(rng: Generator, shape: Shape, limit: int, ignorable: bool) -> Array:

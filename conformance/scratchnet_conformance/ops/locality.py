@@ -51,7 +51,8 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
         < evidence.failure.precision.eps**0.5
     ):
         return None
-    groups = [[axis] for axis in posed.free] + [posed.free] * (1 < len(posed.free) < 4)
+    counts = range(1, len(posed.free) + 1 if len(posed.free) < 4 else 2)
+    groups = [[*group] for count in counts for group in combinations(posed.free, count)]
     for group, tile in product(groups, TILES) if not choices["stretch"] else ():
         affordable = (4 * tile) ** len(group) <= 2**15
         if (
@@ -62,7 +63,9 @@ def blocks(check: LiveCheck, posed: Posed, evidence: Evidence) -> Cause | None:
             size = f"a multiple of {tile}" if all(cures(group, 3 * tile)) else "a power of two"
             added = {axis: length(axis, tile) - tile for axis in group}
             names = " and ".join(f"{axis} - {n}" if n else axis for axis, n in added.items())
-            text = f"it is right only where {names} is {size}"
+            text = (
+                f"it is right only where {names} {'is' if len(group) == 1 else 'are each'} {size}"
+            )
             text += ", as when a last block or an uneven split is mishandled"
             return Cause("block", text, 2 * TRIES)
     for axis in sorted((*posed.free, *posed.sizes), key=lambda axis: -sizes[axis]):

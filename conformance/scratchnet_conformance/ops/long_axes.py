@@ -16,6 +16,7 @@ BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 TOGETHER = ((33, 35), (129, 131))
 # In seconds: up to the first, a block is met one under, on and one over; then only one over.
 CHEAP, AFFORDABLE = 0.008, 0.08
+SELDOM = 0.6  # for the few examples that look for a sum in half precision
 # Work inside one NumPy call is not counted. The clock stops what would take this long after all.
 HOPELESS = 2.0
 
@@ -38,9 +39,11 @@ class LongAxes:
     def affords(self, axis: str, size: int, budget: float = AFFORDABLE) -> bool:
         return self.costs[axis](size) <= budget * self.scale
 
-    def longest(self, axis: str, limit: float = math.inf) -> int:
+    def longest(self, axis: str, limit: float = math.inf, budget: float = AFFORDABLE) -> int:
         """The first block is always crossed."""
-        sizes = (block + 1 for block in BLOCKS if block < limit and self.affords(axis, block))
+        sizes = (
+            block + 1 for block in BLOCKS if block < limit and self.affords(axis, block, budget)
+        )
         return max(sizes, default=BLOCKS[0] + 1)
 
     def _pairs(self) -> Iterator[tuple[Choices, ...]]:

@@ -11,7 +11,7 @@ from ..engine.attempt import Attempt
 from ..engine.check import Plan
 from . import examples, long_sums
 from .features import Feature
-from .long_axes import LongAxes
+from .long_axes import SELDOM, LongAxes
 from .posing import Posed
 
 
@@ -60,6 +60,10 @@ class Planner:
             lengths = sorted({long.longest(axis, 100), long.longest(axis)})
             for kind, length in product(long_sums.KINDS, lengths):
                 corners.append(examples.tiny(posed, (axis, length)) | {"kind": kind})
+            # A total that is kept in half precision may need more terms than is usually afforded.
+            if (length := long.longest(axis, budget=SELDOM)) > lengths[-1]:
+                far = examples.tiny(posed, (axis, length))
+                corners += [far, *(far | {"kind": kind} for kind in [*long_sums.ABSORBING][:2])]
         corners += examples.sizeable(posed, self.averaged)
         # Drawn examples have longer other axes than those whose cost is known.
         stretches = dict.fromkeys(

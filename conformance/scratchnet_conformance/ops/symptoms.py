@@ -86,7 +86,9 @@ def _at_kinks_only(op: TorchOp, tied: bool, attempt: Attempt) -> bool:
     (yours, strict), key = attempt.pair, attempt.failing[0].wrong[0]
     worst = op.expected(attempt.example)[key] if strict.probed else strict  # as the span is
     kinked = op.at_kinks(attempt.example)[key].bound > 1e3 * worst.bound
-    return (not tied or op.tied(attempt.example)) and bool(kinked[shares(yours, strict) > 1].all())
+    wrong = shares(yours, strict) > 1
+    fitting = (True,) if tied else (True, None)  # rivals with the same slope make no kink
+    return bool(kinked[wrong].all()) and op.tied(attempt.example, key, wrong) in fitting
 
 
 def of_kinks(op: TorchOp) -> Iterator[Symptom]:

@@ -24,7 +24,7 @@ from ..oracle import probes
 from ..oracle.bound import Bound, Meter, Mode
 from ..oracle.device import torch_side
 from ..oracle.reading import read_expected, read_results
-from ..oracle.subgradients import impossible
+from ..oracle.subgradients import Samples, impossible
 from .candidate import output_keys
 
 Twin = Callable[..., Any]
@@ -165,9 +165,13 @@ class TorchOp:
                 self.precision, lambda p: self._run(example, p)[0], values, results
             )
 
-    def tied(self, example: Example) -> bool:
+    def tied(self, example: Example, key: Key, places: Any) -> bool | None:
+        """Whether the way of sharing ties matters at these places. None if there are no ties."""
         self._under(example, bound := Bound(self.precision, lenient=True))
-        return any(bound.ties)
+        if not any(bound.ties):
+            return None
+        (samples := Samples(self.precision, partial(self._under, example))).grow(12)
+        return bool(np.isinf(samples.fixed(key).bound[places]).any())
 
     def cost(self, example: Example) -> float:
         """Of `expected`, roughly in seconds."""

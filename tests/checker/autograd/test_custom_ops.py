@@ -8,17 +8,31 @@ from tests.conftest import each
 from tests.custom_ops import DTYPES, SAMPLES, check, load
 
 RUNS = list(product(load(), DTYPES))
-# Attention whose backward forms its row sums another way.
-ALWAYS = [(SAMPLES["tiled_attention.flash_causal"], "float32")]
+ALWAYS = [
+    (SAMPLES[name], "float32")
+    for name in (
+        "tiled_attention.flash_causal",  # its backward forms the row sums another way
+        "scans.selective_scan",  # its products underflow in another order
+        "modulations.snake_with_double_angle",  # a sine of an argument that is off by a period
+        "distillation.masked_huber_divides_by_empty_count",  # wrong with a mask of nothing
+    )
+]
 
 
-@pytest.mark.parametrize("run", each(RUNS, 70, ALWAYS), ids=lambda run: f"{run[0].name}-{run[1]}")
+@pytest.mark.parametrize("run", each(RUNS, 140, ALWAYS), ids=lambda run: f"{run[0].name}-{run[1]}")
 def test_verdict(run):
     sample, dtype = run
     report = check(sample, dtype)
     assert report.verdict == ("fault" if dtype in sample.faulty_in else "pass"), report
 
 
-def test_noise_is_not_taken_for_another_order():
-    report = check(SAMPLES["fused_losses.smoothed_cross_entropy_class_count"], "bfloat16")
-    assert report.verdict == "fault" and not report.cause
+@pytest.mark.parametrize(
+    ("name", "dtype", "false"),
+    [
+        ("fused_losses.smoothed_cross_entropy_class_count", "bfloat16", ["memory-order"]),
+        ("distillation.clipped_surrogate_with_symmetric_backward", "float32", ["ties", "kink"]),
+    ],
+)
+def test_causes_that_a_wide_bound_would_fit(name, dtype, false):
+    report = check(SAMPLES[name], dtype)
+    assert report.verdict == "fault" and (report.cause and report.cause.kind) not in false

@@ -65,3 +65,22 @@ def test_frozen_switches_of_torch(monkeypatch):
     )
     assert torch.backends.flags_frozen()
     assert check_op(*of_custom(torch.exp), torch.exp, shapes="(n)", **QUICK)
+
+
+def test_tied_maxima_that_indices_group():
+    def verdict(shares):
+        def forward(x, source, index):
+            np.maximum.at(top := x.copy(), index, source)
+            return top, (x == top, source == top[index], index)
+
+        def backward(g, cache):
+            return shares(g, *cache)
+
+        like, shapes = OPERATORS["scatter maximum"]
+        example = {"x": [1.0, 0.0], "source": [1.0, 1.0, 2.0], "index": [0, 0, 1]}
+        return check_op(forward, backward, like, shapes=shapes, example=example)
+
+    assert verdict(lambda g, own, won, index: (g * own, (g * ~own)[index] * won))
+    assert (
+        failure(verdict, lambda g, own, won, index: (g * own, g[index] * won)).stage == "backward"
+    )

@@ -105,9 +105,19 @@ def sign(bound: Bound, op: Any, x: Tensor) -> Tensor:
     return _span(bound, bound.track(op(x), torch.zeros_like(x)), near, ones, -ones)
 
 
+def _shake(bound: Bound, x: Tensor) -> Any:
+    return (bound.error(x) + 2**20 * bound.tiny) * (2 * bound.pick.shares(x) - 1)
+
+
 @lenient("scatter_reduce", "index_reduce")
 def reduce_by_index(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
-    bound.scattered += [args[0], args[3]] * (args[4] in ("amax", "amin"))
+    bound.scattered += (searched := [args[0], args[3]] * (args[4] in ("amax", "amin")))
+    if searched and (pick := bound.pick) and not pick.even:
+        # Its backward looks for the maxima again, so the ties are broken where the rivals lie.
+        values = torch.cat([x.flatten() for x in searched])
+        pick.odds *= int(values.unique(return_counts=True)[1].max())
+        for x in (x for x in searched if 0 not in x.stride()):
+            x.data.add_(_shake(bound, x))
     return backward_stable(bound, op, *args, **kwargs)
 
 
@@ -138,6 +148,8 @@ def comparison(bound: Bound, op: Any, a: Tensor, b: Any) -> Tensor:
             return torch.where(near, some | (some.sum_to_size(groups) == 0), result)
     else:
         if name_of(op) == "eq" and bound.scattered and isinstance(b, Tensor):
+            if bound.pick:
+                return result
             error = torch.where(_stands_alone(bound.scattered, a, error), -1.0, error)
         near = _near(bound, distance, error)
         bound.ties += [near.any()] * isinstance(b, Tensor)
@@ -185,8 +197,7 @@ def position(bound: Bound, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any
         bound.ties.append((rivals > 1).any())
         if bound.pick:
             bound.pick.odds *= int(rivals.max())
-            shake = (bound.error(x) + 2**20 * bound.tiny) * (2 * bound.pick.shares(x) - 1)
-            result[1].copy_(op(x + shake, *args, **kwargs)[1])
+            result[1].copy_(op(x + _shake(bound, x), *args, **kwargs)[1])
         else:
             bound.track(index, (rivals > 1).double().movedim(-1, dim))
     return result

@@ -191,7 +191,7 @@ def pointwise(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
     carried: Any = 0.0
     for index, x in enumerate(args):
         if is_real(x) or (isinstance(x, float) and bound.precision.slack(x)):
-            error = bound.error(x) if is_real(x) else bound.precision.slack(x)
+            error: Any = bound.error(x) if is_real(x) else bound.precision.slack(x)
             before, after = args[:index], args[index + 1 :]
             up, down = (op(*before, moved, *after, **kwargs) for moved in (x + error, x - error))
             effect = torch.maximum(up.sub_(result).abs_(), down.sub_(result).abs_())
@@ -199,6 +199,11 @@ def pointwise(bound: Bound, op: Any, *args: Any, **kwargs: Any) -> Any:
                 name == "reciprocal" or (name == "pow" and not index and _negative(args[1]))
             ):
                 effect = unbounded_where(x.abs() <= error, effect)  # a pole lies between
+            if name in ("sin", "cos", "tan") and is_real(x):  # a peak or a pole may lie between
+                effect.add_(error.square().div_(2).clamp_(max=2))
+                effect = (
+                    unbounded_where(x.cos().abs() <= error, effect) if name == "tan" else effect
+                )
             carried = effect + carried
     if name.startswith("special_") or name in SERIES:
         carried = result.abs() * (SERIES_STEPS * bound.arithmetic) + carried

@@ -163,4 +163,7 @@ def softmax(bound: Bound, op: Any, x: Tensor, dim: int, *args: Any) -> Tensor:
     log_p = result if logarithmic else result.log()
     in_total = (log_p + moved).logsumexp(dim, keepdim=True).clamp_(min=0)
     in_log = moved.add_(in_total).add_(bound.growth(x.size(dim)) + 2 * bound.rounding)
-    return bound.rounded(result, in_log if logarithmic else in_log.expm1_().mul_(result))
+    if logarithmic:
+        return bound.rounded(result, in_log)
+    # A masked place gets nothing, however little is known of the others.
+    return bound.rounded(result, in_log.expm1_().mul_(result).masked_fill_(x.isneginf(), 0.0))
