@@ -292,6 +292,8 @@ def yielding(order):
         (lambda: check_op(np.tanh, np.cosh, like="tanh"), "expected .output, cache"),
         (lambda: check_op(ops.linear, lambda g: g, like="linear"), "It gets .upstream, cache"),
         (lambda: check_optimizer(lambda p, lr: lambda p, g: p, like="SGD"), "list of gradients"),
+        (lambda: check_optimizer(lambda params, lr: None, like="SGD"), "expected a function step"),
+        (lambda: check_training(lambda p, b: 3, like="xor"), "expected a generator"),
         (lambda: check_training(yielding((1, 0)), like="and"), "the loss comes first"),
         (lambda: check_training(yielding((0, 2, 1)), like="and"), "before the gradients"),
     ],

@@ -66,8 +66,11 @@ def load():
 
 def check(entry, **settings):
     """The report of one entry, whatever its verdict."""
+    import torch
+
     import scratchnet_conformance as checks
 
+    torch.manual_seed(0)  # a module's first weights can decide whether a cause is found
     call = entry.build()
     try:
         return getattr(checks, call.check)(*call.args, **call.keywords | settings)

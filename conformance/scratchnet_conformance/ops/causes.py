@@ -148,7 +148,7 @@ class Causes:
         evidence, kind = self.evidence, kind_of(choices)
         yield from bugs.known(self.posed, plant)
         yield from (self._factor, symptoms.one_number)
-        yield from symptoms.of_kinks(self.op) if plant.backward else ()
+        yield from symptoms.of_kinks(self.op, evidence) if plant.backward else ()
         yield from symptoms.OF_ROUTING if plant.backward else ()
         yield from symptoms.of_repeats(evidence) if plant.backward else ()
         yield from [*symptoms.of_masks(evidence)][:1] if masked else ()

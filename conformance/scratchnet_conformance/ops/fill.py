@@ -143,12 +143,15 @@ def _mask(rng: Generator, shape: Shape, pattern: str, covering: bool) -> Array:
 
 def indices(rng: Generator, shape: Shape, limit: int, ignorable: bool) -> Array:
     """Ignorable labels are -100 at some places, but never at all."""
-    drawn = np.asarray(rng.integers(0, limit, shape))
+    drawn, edges = np.asarray(rng.integers(0, limit, shape)), []
     if limit > 32:  # half of them on either side of a block's edge, or last
         edges = [2**n - by for n in range(5, (limit - 1).bit_length()) for by in (0, 1)]
-        drawn = np.where(rng.random(shape) < 0.5, rng.choice([*edges, limit - 1], shape), drawn)
+        edges.append(limit - 1)
+        drawn = np.where(rng.random(shape) < 0.5, rng.choice(edges, shape), drawn)
     if ignorable and drawn.size > 1:
         drawn.flat[rng.permutation(drawn.size)[: rng.integers(1, drawn.size)]] = -100
+    if 0 < len(edges) < drawn.size:  # there is room for every edge
+        drawn.flat[rng.permutation(drawn.size)[: len(edges)]] = edges
     return drawn
 
 

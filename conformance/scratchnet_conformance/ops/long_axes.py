@@ -13,6 +13,7 @@ from .examples import alone, tiny
 from .posing import Posed
 
 BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+EDGES = 2 * len(BLOCKS) + 2
 TOGETHER = ((33, 35), (129, 131))
 # In seconds: up to the first, a block is met one under, on and one over; then only one over.
 CHEAP, AFFORDABLE = 0.008, 0.08
@@ -64,6 +65,11 @@ class LongAxes:
         for axis in posed.free:
             yield tiny(posed, (axis, self.longest(axis, 1100) * 3 // 4 + 11))
         yield from (choices for ladder in pairs for choices in ladder)
+        # Enough indices to meet every edge of the long axis that they point into.
+        for item in (item for item in posed.row.inputs if item.limit in posed.free):
+            length = self.longest(item.limit, budget=AFFORDABLE / 2)
+            for axis in [axis for axis in item.axes if axis in posed.free][:1]:
+                yield tiny(posed, (item.limit, length)) | {f"size {axis}": EDGES}
         # Each option with a long axis, and those that mask with two. An option may square the cost.
         for option in alone(posed):
             masking = option.keys() & {"mask", *posed.row.masking}

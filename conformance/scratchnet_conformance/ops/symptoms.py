@@ -11,7 +11,7 @@ from ..core.arrays import cast
 from ..core.expected import Expected, agrees, shares
 from ..core.report import Cause
 from ..engine.attempt import Attempt, Reference
-from ..explain.diagnosis import ENOUGH, Evidence, Explanation, Symptom
+from ..explain.diagnosis import ENOUGH, INAPPLICABLE, Evidence, Explanation, Symptom
 from .examples import VIEWS
 from .torch_op import TorchOp
 
@@ -82,22 +82,30 @@ def of_shapes(evidence: Evidence) -> Iterator[Explanation]:
         yield Symptom("shape", text, _sums_to_it)
 
 
-def _at_kinks_only(op: TorchOp, tied: bool, attempt: Attempt) -> bool:
+def _at_kinks_only(op: TorchOp, attempt: Attempt) -> bool:
     (yours, strict), key = attempt.pair, attempt.failing[0].wrong[0]
     worst = op.expected(attempt.example)[key] if strict.probed else strict  # as the span is
     kinked = op.at_kinks(attempt.example)[key].bound > 1e3 * worst.bound
-    wrong = shares(yours, strict) > 1
-    fitting = (True,) if tied else (True, None)  # rivals with the same slope make no kink
-    return bool(kinked[wrong].all()) and op.tied(attempt.example, key, wrong) in fitting
+    return bool(kinked[shares(yours, strict) > 1].all())
 
 
-def of_kinks(op: TorchOp) -> Iterator[Symptom]:
-    text = "tied maxima do not share the gradient: its total is off"
-    yield Symptom("ties", text, partial(_at_kinks_only, op, True))
+def of_kinks(op: TorchOp, evidence: Evidence) -> Iterator[Symptom]:
+    try:
+        if not all(_at_kinks_only(op, attempt) for attempt in evidence.wrong):
+            return
+    except INAPPLICABLE:
+        return
+    tied = [attempt for attempt in evidence.wrong if op.tied(attempt.example)]
+    shared = (op.varies(a.example, a.failing[0].step.results) for a in tied)
     text = "the gradient is NaN or infinite exactly at a kink, as after a 0 / 0"
-    yield Symptom("kink", text, lambda a: _not_finite(a) and _at_kinks_only(op, False, a))
-    text = "exactly at the kink the gradient is not between the two slopes"
-    yield Symptom("kink", text, partial(_at_kinks_only, op, False))
+    lost = Symptom("kink", text, _not_finite)
+    if tied and not any(shared):  # rivals with the same slope make no kink
+        yield lost
+        return
+    text = "tied maxima do not share the gradient: its total is off"
+    yield Symptom("ties", text, lambda attempt: len(tied) == len(evidence.wrong))
+    yield lost
+    yield Symptom("kink", "exactly at the kink the gradient is not between the two slopes", bool)
 
 
 def _one_share_of_several(attempt: Attempt) -> bool:

@@ -17,7 +17,7 @@ from scratchnet.errors import InputError, require
 
 from ..core.arrays import to_torch
 from ..core.example import Example
-from ..core.expected import Expectations, Key, Probed, Results, agrees
+from ..core.expected import Expectations, Key, Probed, Results, agrees, shares
 from ..core.precision import Precision
 from ..core.report import Undecidable
 from ..oracle import probes
@@ -165,13 +165,15 @@ class TorchOp:
                 self.precision, lambda p: self._run(example, p)[0], values, results
             )
 
-    def tied(self, example: Example, key: Key, places: Any) -> bool | None:
-        """Whether the way of sharing ties matters at these places. None if there are no ties."""
+    def tied(self, example: Example) -> bool:
         self._under(example, bound := Bound(self.precision, lenient=True))
-        if not any(bound.ties):
-            return None
+        return any(bound.ties)
+
+    def varies(self, example: Example, yours: Results) -> bool:
+        """Whether valid subgradients differ at any place where `yours` is not torch's."""
         (samples := Samples(self.precision, partial(self._under, example))).grow(12)
-        return bool(np.isinf(samples.fixed(key).bound[places]).any())
+        off = {k: shares(yours[k], e) > 1 for k, e in self.expected(example).items() if k in yours}
+        return any(np.isinf(samples.fixed(key).bound[places]).any() for key, places in off.items())
 
     def cost(self, example: Example) -> float:
         """Of `expected`, roughly in seconds."""

@@ -15,17 +15,19 @@ ALWAYS = [
         "scans.selective_scan",  # its products underflow in another order
         "modulations.snake_with_double_angle",  # a sine of an argument that is off by a period
         "distillation.masked_huber_divides_by_empty_count",  # wrong with a mask of nothing
+        "objectives.token_loss_misses_label_at_block_start",  # wrong for one label in thousands
     )
 ]
 
 
-@pytest.mark.parametrize("run", each(RUNS, 140, ALWAYS), ids=lambda run: f"{run[0].name}-{run[1]}")
+@pytest.mark.parametrize("run", each(RUNS, 299, ALWAYS), ids=lambda run: f"{run[0].name}-{run[1]}")
 def test_verdict(run):
     sample, dtype = run
     report = check(sample, dtype)
     assert report.verdict == ("fault" if dtype in sample.faulty_in else "pass"), report
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "dtype", "false"),
     [

@@ -1,17 +1,15 @@
 """Code that breaks its contract."""
 
-import numpy as np
 import pytest
 
 from scratchnet import ops
-from scratchnet_conformance import check_op, check_optimizer, check_training
+from scratchnet_conformance import check_op, check_training
 from tests.conftest import failure
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: check_op(np.tanh, ops.tanh_backward, like="tanh"), "expected (output, cache)"),
         (
             lambda: check_op(ops.linear, lambda g, c: g, like="linear"),
             "expected (grad x, grad weight, grad bias)",
@@ -21,14 +19,9 @@ from tests.conftest import failure
             "has shape (); expected (1, 1)",
         ),
         (
-            lambda: check_optimizer(lambda params, lr: None, like="SGD"),
-            "expected a function step(grads)",
-        ),
-        (
             lambda: check_training(lambda p, b: iter(()), like="xor"),
             "ended after 0 steps; expected 10",
         ),
-        (lambda: check_training(lambda p, b: 3, like="xor"), "expected a generator"),
         (
             lambda: check_training(lambda p, b: iter([(0.0, {"W1": 0})]), like="and"),
             "['0.weight', '0.bias']",

@@ -11,9 +11,11 @@ from tests.checker.samples import sgd
 from tests.conftest import failure
 
 
-def test_an_op_with_no_rule_is_undecided_by_name():
-    report = failure(check_op, ops.relu, ops.relu_backward, like=torch.matrix_exp, shapes="(2,2)")
-    assert report.verdict == "undecided" and "matrix_exp" in report.headline
+def test_an_op_that_draws_numbers_is_undecided_by_name():
+    report = failure(
+        check_op, ops.relu, ops.relu_backward, like=torch.poisson, shapes="positive(2,2)"
+    )
+    assert report.verdict == "undecided" and "poisson" in report.headline
 
 
 def test_a_useless_bound_is_undecided():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scratchnet_conformance import check_op, check_optimizer
 from scratchnet_conformance.core.precision import FLOAT32, PRECISIONS
 from scratchnet_conformance.oracle.bound import Bound, composites
+from tests.conftest import each
 from tests.torch_as_candidate import CUSTOM, ROWS, of_custom, of_row
 
 
@@ -16,7 +17,7 @@ def test_known_ops(name):
     assert check_op(*of_row(name), like=name, dtype="float32").resolution < 1e-3
 
 
-@pytest.mark.parametrize("name", CUSTOM)
+@pytest.mark.parametrize("name", each(CUSTOM, 2))
 def test_other_ops(name):
     like, shapes = CUSTOM[name]
     report = check_op(*of_custom(like), like=like, shapes=shapes, dtype="float32", profile="quick")

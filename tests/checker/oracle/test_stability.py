@@ -12,7 +12,7 @@ from tests.torch_as_candidate import OPERATORS, of_custom
 QUICK = {"profile": "quick"}
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", each(OPERATORS, 2, ["quantile", "ctc"]))
 def test_torchs_own_float32_passes(name):
     like, shapes = OPERATORS[name]
     assert (
@@ -67,6 +67,7 @@ def test_frozen_switches_of_torch(monkeypatch):
     assert check_op(*of_custom(torch.exp), torch.exp, shapes="(n)", **QUICK)
 
 
+@pytest.mark.thorough
 def test_tied_maxima_that_indices_group():
     def verdict(shares):
         def forward(x, source, index):
@@ -77,10 +78,16 @@ def test_tied_maxima_that_indices_group():
             return shares(g, *cache)
 
         like, shapes = OPERATORS["scatter maximum"]
-        example = {"x": [1.0, 0.0], "source": [1.0, 1.0, 2.0], "index": [0, 0, 1]}
-        return check_op(forward, backward, like, shapes=shapes, example=example)
+        return check_op(forward, backward, like, shapes=shapes, **QUICK)
 
-    assert verdict(lambda g, own, won, index: (g * own, (g * ~own)[index] * won))
+    def evenly(g, own, won, index):
+        share = g / (own + np.bincount(index, won, len(g)))
+        return share * own, share[index] * won
+
+    def to_the_sources(g, own, won, index):
+        return evenly(g, own & (np.bincount(index, won, len(g)) == 0), won, index)
+
+    assert verdict(evenly) and verdict(to_the_sources).other_subgradient
     assert (
         failure(verdict, lambda g, own, won, index: (g * own, g[index] * won)).stage == "backward"
     )

@@ -61,7 +61,7 @@ def overshooting(kind, error, start):
 
 
 @each_size
-@pytest.mark.parametrize("start", [1, 150])
+@pytest.mark.parametrize("start", [1, pytest.param(150, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
 def test_in_each_update(monkeypatch, name, start, dtype, error):
     kind = optimizers.OPTIMIZERS[name]
