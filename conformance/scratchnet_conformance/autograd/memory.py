@@ -13,7 +13,7 @@ FENCE = 96  # behind a new tensor. Unlike a NaN, it shows when something is adde
 UNWRITTEN = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 ZEROED = {"zeros", "zeros_like", "new_zeros"}
 # Each way to lie in memory, with the fewest axes at which it differs from the plain one.
-LAYOUTS = {"transposed": 2, "permuted": 3, "padded": 1, "strided": 1}
+LAYOUTS = {"transposed": 2, "permuted": 3, "padded": 1, "sliced": 3, "strided": 1}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -36,6 +36,8 @@ def _strides(values: Tensor, layout: str) -> list[int]:
         order[-depth], order[1 - depth] = order[1 - depth], order[-depth]
     if layout == "padded" and lengths:  # as in one part of a fused projection
         lengths[-1] += 3
+    if layout == "sliced":  # as in the filled part of a cache
+        lengths[1:-1] = [length + 1 for length in lengths[1:-1]]
     strides = [0] * len(order)
     for axis in reversed(order):
         if layout != "expanded" or not values.eq(values.narrow(axis, 0, 1)).all():

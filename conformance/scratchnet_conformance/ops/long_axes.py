@@ -17,7 +17,7 @@ EDGES = 2 * len(BLOCKS) + 2
 TOGETHER = ((33, 35), (129, 131))
 # In seconds: up to the first, a block is met one under, on and one over; then only one over.
 CHEAP, AFFORDABLE = 0.008, 0.08
-SELDOM = 0.6  # for the few examples that look for a sum in half precision
+SELDOM = 0.6  # for a few examples of torch code, or of any code in half precision
 # Work inside one NumPy call is not counted. The clock stops what would take this long after all.
 HOPELESS = 2.0
 

@@ -60,10 +60,11 @@ class Planner:
             lengths = sorted({long.longest(axis, 100), long.longest(axis)})
             for kind, length in product(long_sums.KINDS, lengths):
                 corners.append(examples.tiny(posed, (axis, length)) | {"kind": kind})
-            # A total that is kept in half precision may need more terms than is usually afforded.
-            if (length := long.longest(axis, budget=SELDOM)) > lengths[-1]:
-                far = examples.tiny(posed, (axis, length))
-                corners += [far, *(far | {"kind": kind} for kind in [*long_sums.ABSORBING][:2])]
+        # A kernel's window, or a total in half precision, may show only past the usual budget.
+        for axis in posed.free if self.averaged or posed.more_features else ():
+            if (length := long.longest(axis, budget=SELDOM)) > long.longest(axis):
+                kinds = ["ordinary", *[*long_sums.ABSORBING][: 2 * bool(self.averaged)]]
+                corners += [examples.tiny(posed, (axis, length)) | {"kind": kind} for kind in kinds]
         corners += examples.sizeable(posed, self.averaged)
         # Drawn examples have longer other axes than those whose cost is known.
         stretches = dict.fromkeys(

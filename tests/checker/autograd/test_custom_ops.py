@@ -16,6 +16,7 @@ ALWAYS = [
         "modulations.snake_with_double_angle",  # a sine of an argument that is off by a period
         "distillation.masked_huber_divides_by_empty_count",  # wrong with a mask of nothing
         "objectives.token_loss_misses_label_at_block_start",  # wrong for one label in thousands
+        "transformer_parts.packed_geglu_ignores_batch_stride",  # wrong for a slice of a cache
     )
 ]
 
