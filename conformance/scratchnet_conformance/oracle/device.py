@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scratchnet.errors import InputError, require
 
-UNFREEZE = "__allow_nonbracketed_mutation"
+from .bound.tracker import switches_unfrozen
 
 
 def resolve(name: str | torch.device) -> torch.device:
@@ -64,8 +64,7 @@ def _full_precision(stack: ExitStack) -> None:
 def torch_side(device: torch.device) -> Iterator[None]:
     """Goes around the reference alone. The candidate runs under its author's own settings."""
     with ExitStack() as stack:
-        # Importing torch's own test helpers freezes its switches.
-        stack.enter_context(getattr(torch.backends, UNFREEZE)())
+        stack.enter_context(switches_unfrozen())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())

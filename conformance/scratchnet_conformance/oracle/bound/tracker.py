@@ -48,6 +48,11 @@ def rule(*names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
     return register
 
 
+def switches_unfrozen() -> Any:
+    """Importing torch's own test helpers freezes the switches of its backends."""
+    return torch.backends.__allow_nonbracketed_mutation()
+
+
 def name_of(op: Any) -> str:
     return str(op.overloadpacket.__name__)
 
