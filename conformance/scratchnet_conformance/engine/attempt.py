@@ -27,7 +27,7 @@ from ..core.precision import Precision
 from ..core.statuses import TensorResult
 from ..core.variant import Variant
 from .bias import Leans, leans_of
-from .sharpness import decides, is_loose, surely_zero, tightened
+from .sharpness import cancelled, decides, is_loose, surely_zero, tightened
 
 EVIDENCE_STEPS = 12  # how far a run goes on after its first wrong step
 EVIDENCE_WORK = 150  # and how much probing that may take, beyond the first few steps
@@ -136,6 +136,7 @@ class Attempt:
         right = (
             key for key in comparison.outcomes if key in probed and key not in comparison.wrong
         )
+        right = (key for key in right if step.number or not cancelled(expected[key]))
         closer = {key: tightened(expected[key], probed[key]) for key in right}
         self.other_subgradient |= any(e.turned for e in closer.values())
         return _compared(step, expected | closer)

@@ -22,6 +22,11 @@ def surely_zero(key: Key, expected: Expectations, limit: float) -> bool:
     return bool(zero and expected[key].bound.max(initial=0) <= limit * (scale or 1.0))
 
 
+def cancelled(worst: Expected) -> bool:
+    """Where torch's formula cancels to exactly 0 its noise does too, and another's need not."""
+    return not worst.value.any() and bool(np.isfinite(worst.bound).all())
+
+
 def is_loose(key: Key, expected: Expectations, resolution: float, limit: float) -> bool:
     """It is nowhere as sharp as `limit`, or far from that somewhere."""
     if resolution > limit:

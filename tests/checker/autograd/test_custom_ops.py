@@ -3,6 +3,7 @@
 from itertools import product
 
 import pytest
+import torch
 
 from tests.conftest import each
 from tests.custom_ops import DTYPES, SAMPLES, check, load
@@ -52,3 +53,13 @@ def test_verdict(run):
 def test_causes_that_a_wide_bound_would_fit(name, dtype, false):
     report = check(SAMPLES[name], dtype)
     assert report.verdict == "fault" and (report.cause and report.cause.kind) not in false
+
+
+def test_fused_attention_against_a_softmax_that_is_written_out():
+    def like(q, k, v):
+        later = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).triu(1)
+        scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(later, -torch.inf)
+        weights = (scores - scores.amax(-1, True).detach()).exp()
+        return (weights / weights.sum(-1, True)) @ v
+
+    assert check(SAMPLES["tiled_attention.flash_causal"], "float32", like=like, seed=7).passed

@@ -1,6 +1,7 @@
 """How much noise each kind of operator adds in a probe. Any other is rounded once."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from ..bound import composites, rules, sums
 from ..bound.rules import replacing_reals
 from ..bound.tracker import FORMULAS, RULES, is_real, name_of
 from .probe import Probe, by_formula, handles, take_over
+
+OWN_ROUNDINGS = 4  # those of the last few steps
 
 
 def _named_like(*of_the_bound: Any) -> list[str]:
@@ -54,6 +57,15 @@ def through_one(probe: Probe, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> 
     return result.clamp_(0, 1) if name_of(op) == "sigmoid" else result
 
 
+def _recomputed(probe: Probe, value: Tensor, size: Callable[[], Tensor]) -> Tensor:
+    """What two ways to form it may differ by. They share the error of the layers before."""
+    strayed = probe.strayed(value)
+    if probe.precision.half:
+        return strayed
+    own = size().nan_to_num_(0.0, 0.0)  # a row may be small only because its terms cancelled
+    return torch.minimum(strayed, OWN_ROUNDINGS * (own + own.mean()))
+
+
 @handles(*_named_like(sums.accumulate))
 def accumulate(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_real(result := op(*args, **kwargs)) or not is_real(args[0]):
@@ -68,7 +80,7 @@ def accumulate(probe: Probe, op: Any, *args: Any, **kwargs: Any) -> Any:
     of_rows = result.shape == (*args[0].shape[:-1], 1)
     if (of_rows or probe.precision.half) and not torch.is_grad_enabled():
         # A fused backward may form it another way, and then its error cancels nothing.
-        probe.moved(result, probe.strayed(result))
+        probe.moved(result, _recomputed(probe, result, lambda: sizes(1)))
     return probe.summed(result, sizes, terms, args[0])
 
 
@@ -133,7 +145,9 @@ def softmax(probe: Probe, op: Any, *args: Any) -> Tensor:
 def softmax_backward(probe: Probe, op: Any, g: Tensor, y: Tensor, dim: int, dtype: Any) -> Any:
     """Fused attention takes Σ g y from its stored output, where the errors of all g line up."""
     result = by_formula(FORMULAS[name_of(op)], probe, op, g, y, dim, dtype)
-    size = (y * probe.strayed(g)).sum(dim, keepdim=True)
+    size = (y * _recomputed(probe, g, lambda: g.abs().mean(dim, keepdim=True))).sum(
+        dim, keepdim=True
+    )
     return result.addcmul_(y, probe.moved(torch.zeros_like(size), size))
 
 
