@@ -10,7 +10,7 @@ from ..core.variant import HALF_SUMS
 from ..engine.attempt import Attempt, Reference
 from ..explain.diagnosis import ENOUGH, Evidence, Symptom
 from ..explain.live import LiveCheck
-from .long_sums import LONG, thinned
+from .long_sums import ABSORBING, LONG, thinned
 
 
 def _in_float32(evidence: Evidence, attempt: Attempt) -> bool | None:
@@ -26,6 +26,10 @@ def long_sum(check: LiveCheck, evidence: Evidence) -> Cause | None:
     """It needs many terms: few are right, even if they lie as far apart as the many."""
     axes = [axis for axis, _ in evidence.failure.example.choices["stretch"]]
     wrong = [a for a in evidence.wrong if max(map(_longest, a.example.inputs.values())) >= LONG]
+    if axes and len(wrong) < ENOUGH:  # it only just showed, and may more clearly in another way
+        others = [{**evidence.failure.example.choices, "kind": kind} for kind in ABSORBING]
+        again = map(check.attempt, check.reseeded(others, ENOUGH * len(others)))
+        wrong += [attempt for attempt in again if attempt.culprit == evidence.key]
     if not axes or len(wrong) < ENOUGH or not all(a.distance < 1 for a in wrong):
         return None
     for attempt in wrong:
