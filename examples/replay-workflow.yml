@@ -11,7 +11,7 @@ jobs:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: "3.15"
       - run: pip install jinja2 ml-dtypes numpy pytest rich safetensors threadpoolctl typer
       - run: pip install --no-deps "$SCRATCHNET"
         env:

@@ -70,7 +70,7 @@ def diagnose(run: Run) -> Trouble | None:
     if not finite or rising or (by_epoch[-1] > BLOWN_UP * losses[0] and not flat):
         calm = np.flatnonzero(losses <= losses[0])
         what = f"the loss never came back to {losses[0]:.4g}, and ended at {losses[-1]:.4g}"
-        return Trouble("diverged", int(min(calm.max(initial=-1) + 2, len(losses))), what, lower)
+        return Trouble("diverged", min(int(calm.max(initial=-1)) + 2, len(losses)), what, lower)
     floor = run.recipe.loss_offset
     stuck = by_epoch[-1] - floor > 0.7 * (losses[0] - floor) > 1e-6
     if done or (done is None and not stuck) or (len(losses) < TOO_SHORT and not flat):

@@ -40,7 +40,8 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> tuple[Array, L
 
 def linear_input_gradient(upstream: Array, cache: LinearCache) -> Array:
     """dx = g W"""
-    return upstream @ cache.weight
+    gradient: Array = upstream @ cache.weight
+    return gradient
 
 
 def linear_parameter_gradients(

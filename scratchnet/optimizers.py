@@ -65,7 +65,8 @@ class Adam:
 
     def decay(self, weight: Array, gradient: Array) -> Array:
         """Adam's decay is part of the gradient, and so is rescaled with it."""
-        return gradient + self.weight_decay * weight
+        decayed: Array = gradient + self.weight_decay * weight
+        return decayed
 
     def step(self, gradients: Sequence[Array]) -> None:
         self.steps += 1

@@ -46,7 +46,7 @@ def loss_chart(losses: list[float]) -> list[str]:
     columns = np.array(
         [part.mean() for part in np.array_split(finite, min(len(finite), CHART_COLUMNS))]
     )
-    low, high = columns.min(), columns.max()
+    low, high = float(columns.min()), float(columns.max())
     low = 0.0 if low > 0.98 * high else low  # do not blow a flat line up into a slope
     wide = low > 0 and high > 30 * low
     heights = np.log(columns / low) if wide else columns - low

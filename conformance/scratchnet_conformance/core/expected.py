@@ -72,7 +72,8 @@ def shares(yours: Array, expected: Expected) -> Array:
     gap, bound = np.abs(yours - expected.value), expected.bound
     share = np.where(gap <= bound, np.fmin(gap / bound, 1), gap / bound)
     share = np.where(np.isinf(bound) | (gap == 0), 0.0, share)
-    return np.where(np.isfinite(expected.value), np.where(np.isnan(gap), math.inf, share), 0.0)
+    share = np.where(np.isnan(gap), math.inf, share)
+    return np.asarray(np.where(np.isfinite(expected.value), share, 0.0))
 
 
 def compare(yours: Array, expected: Expected) -> Outcome:

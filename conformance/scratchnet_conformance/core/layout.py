@@ -59,7 +59,7 @@ class Layout:
     def take(self, array: Array, axes: int, parameter: bool = False) -> Array:
         """`axes` is how many the array has in torch's layout."""
         if array.ndim == axes and (order := self.orders.get((parameter, axes))):
-            return array.transpose(np.argsort(order))
+            return array.transpose(np.argsort(order).tolist())
         if parameter and axes == 1 and array.shape == array.reshape(self.bias_shape).shape:
             return array.reshape(-1)
         return array

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from .expected import Stage
 from .report import CauseKind
-
-Side = TypeVar("Side")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +55,7 @@ def options_of(variants: Iterable[Variant]) -> dict[str, Any]:
     return {variant.option: variant.value for variant in variants if variant.option}
 
 
-def changed(side: Side, variants: Variants) -> Side:
+def changed[Side](side: Side, variants: Variants) -> Side:
     for variant in variants:
         side = variant.change(side, variants) if variant.change else side
     return side

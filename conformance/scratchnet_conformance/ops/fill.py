@@ -114,7 +114,7 @@ def _probability(rng: Generator, values: Array, kind: str) -> Array:
     if kind == "a positive offset":
         return np.asarray(1 - 10 ** rng.uniform(-15, 0, p.shape))
     if kind in ("exact zeros", "whole numbers"):
-        return np.where(rng.random(p.shape) < 0.4, np.round(p), p)
+        return np.asarray(np.where(rng.random(p.shape) < 0.4, np.round(p), p))
     return np.asarray(p)
 
 

@@ -27,7 +27,7 @@ def completed(kept: Array, unseen: Array, rate: float) -> Array:
 
 
 def too_alike(one: Array, other: Array, rate: float) -> bool:
-    return _surprising((one == other).sum(), one.size, rate**2 + (1 - rate) ** 2)
+    return _surprising(int((one == other).sum()), one.size, rate**2 + (1 - rate) ** 2)
 
 
 def recovered(example: Example, results: Results, second: Array) -> tuple[Array, bool]:
