@@ -6,14 +6,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from scratchnet_reference import TWINS
-from scratchnet_reference.networks import mnist_dataset
 
 EPOCHS, BATCH = 15, 64
 
 
 def main(root, in_memory):
     torch.manual_seed(0)
-    twin, train = TWINS["mnist"](), mnist_dataset(root, train=True)
+    train = (twin := TWINS["mnist"]()).data(root)
     loader = DataLoader(train, BATCH, shuffle=True)
     x, y = train.data.flatten(1) / 255, train.targets
 
@@ -23,7 +22,7 @@ def main(root, in_memory):
 
     for _ in twin.train((batch for _ in range(EPOCHS) for batch in epoch()), EPOCHS * len(loader)):
         pass
-    test = mnist_dataset(root, train=False)
+    test = twin.data(root, train=False)
     print((twin.model(test.data.flatten(1) / 255).argmax(1) == test.targets).float().mean().item())
 
 

@@ -28,12 +28,12 @@ def prepared(work, data):
 
 def ours(run, steps):
     """What `scratchnet train` times, the gathering and scaling of each batch included."""
-    learner, batches = run.learner(), chain.from_iterable(iter(run.batches, None))
+    losses = run.lesson.train(chain.from_iterable(iter(run.batches, None)), run.steps)
 
     def work():
         with run.threads():
-            for x, target in islice(batches, steps):
-                float(learner.step(x, target))
+            for loss in islice(losses, steps):
+                float(loss)
 
     return work
 
@@ -71,7 +71,7 @@ def peer(run, steps, fused=False, compiled=False):
     import torch
 
     twin = torch_twin(run)
-    x, y = map(torch.from_numpy, run.data.batch(slice(None), run.recipe))
+    x, y = map(torch.from_numpy, run.batch(slice(None)))
     optimizer = twin.optimizer(twin.model.parameters(), fused=fused)
     scheduler, size = twin.scheduler(optimizer, run.steps), run.recipe.batch_size
 

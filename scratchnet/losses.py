@@ -84,9 +84,8 @@ def cross_entropy_backward(upstream: float, cache: ClassCache) -> Array:
     return error * (upstream / len(error))
 
 
-LOSSES = {
-    "mse": Op(mse, mse_backward),
-    "bce": Op(bce, bce_backward),
-    "bce-logits": Op(bce_with_logits, bce_with_logits_backward),
-    "cross-entropy": Op(cross_entropy, cross_entropy_backward),
-}
+MSE = Op(mse, mse_backward)
+BCE = Op(bce, bce_backward)
+BCE_WITH_LOGITS = Op(bce_with_logits, bce_with_logits_backward)
+CROSS_ENTROPY = Op(cross_entropy, cross_entropy_backward)
+LOSSES = {"mse": MSE, "bce": BCE, "bce-logits": BCE_WITH_LOGITS, "cross-entropy": CROSS_ENTROPY}

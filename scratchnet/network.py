@@ -1,82 +1,72 @@
-"""A stack of layers: forward keeps each cache, and backward walks them in reverse."""
+"""A list of layers: forward keeps each cache, and backward walks them in reverse."""
 
+import inspect
 import math
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .errors import InputError, require, require_known
-from .ops import ACTIVATIONS, LINEAR, Array, Op, linear_input_gradient, linear_parameter_gradients
+from .layers import Layer
+from .ops import Array
+from .plumbing.errors import InputError, require, require_type
 
 MAX_PARAMETERS = 100_000_000
-
-
-class Layer(NamedTuple):
-    name: str
-    op: Op
-    parameters: tuple[Array, ...] = ()
-    gradients: tuple[Array, ...] = ()
+PIECE = 65_536  # parameters that stay in the processor's cache together
 
 
 class Network:
-    """Linear layers of the given sizes, `activation` between them and `output` after the last.
+    """Parameters start at zero, and have the names and layout of a torch `nn.Sequential`.
 
-    Parameters start at zero and have the names and layout of a torch `nn.Sequential`.
-    `copies=(k,)` stacks k independent networks that train side by side.
+    `copies=(k,)` stacks k independent dense networks that train side by side.
     """
 
     def __init__(
-        self,
-        sizes: Sequence[int],
-        activation: str = "relu",
-        output: str = "identity",
-        *,
-        bias: bool = True,
-        dtype: DTypeLike = "float64",
-        copies: tuple[int, ...] = (),
+        self, *layers: Layer, dtype: DTypeLike = "float64", copies: tuple[int, ...] = ()
     ) -> None:
-        require(len(sizes) > 1 and min(sizes) > 0, f"need two or more sizes of 1 or more: {sizes}")
-        for name in (activation, output):
-            require_known(name, ACTIVATIONS, "activation")
-        count = math.prod(copies) * sum((ins + bias) * outs for ins, outs in pairwise(sizes))
+        for layer in layers:
+            require_type(layer, Layer, "a network takes layers, such as Linear(2, 1)")
+        shapes = [copies + shape for layer in layers for shape in layer.shapes.values()]
+        require(shapes and min(map(min, shapes)) > 0, f"need sizes of 1 or more, not {shapes}")
+        count = sum(map(math.prod, shapes))
         require(count <= MAX_PARAMETERS, f"{count:,} parameters; the limit is {MAX_PARAMETERS:,}")
-        self.sizes, self.activation, self.output = tuple(sizes), activation, output
         # Every parameter is a view of this one buffer, so an optimiser updates all in one sweep.
         self.flat: Array = np.zeros(count, dtype)
         self.flat_gradient: Array = np.zeros(count, dtype)
         self.parameters: dict[str, Array] = {}
         self.gradients: dict[str, Array] = {}
-        self.layers: list[Layer] = []
-        for ins, outs in pairwise(sizes):
-            if self.layers:
-                self.layers.append(Layer(activation, ACTIVATIONS[activation]))
-            shapes = {"weight": (outs, ins), "bias": (outs,)} if bias else {"weight": (outs, ins)}
-            views = (self._claim(name, copies + shape) for name, shape in shapes.items())
-            self.layers.append(Layer("linear", LINEAR, *zip(*views)))
-        if output != "identity":
-            self.layers.append(Layer(output, ACTIVATIONS[output]))
+        self.copies = copies
+        self.layers = [self._housed(*pair) for pair in enumerate(layers)]
+        self._shortcuts = [_shortcuts(*pair) for pair in enumerate(self.layers)]
+        self.signals: list[Array] = []  # dL/d(each layer's output), from the latest backward
 
-    def __deepcopy__(self, memo: Any) -> "Network":
-        """Copying the views one by one would cut them loose from the buffer."""
-        first = self.layers[0].parameters
-        form: Any = {
-            "bias": len(first) > 1,
-            "dtype": self.flat.dtype,
-            "copies": first[0].shape[:-2],
-        }
-        twin = Network(self.sizes, self.activation, self.output, **form)
-        twin.flat[...] = self.flat
-        return twin
+    def forward(self, x: Array) -> tuple[Array, list[Any]]:
+        if x.ndim < 2:
+            raise InputError(f"expected a batch of examples, not an array of shape {x.shape}")
+        caches: list[Any] = []
+        for layer in self.layers:
+            try:
+                x, cache = layer.op.forward(x, *layer.parameters)
+            except ValueError as error:
+                which = f"layer {len(caches)}, {layer.name} {dict(layer.shapes) or ''}".strip()
+                raise InputError(f"{which}, cannot take inputs of shape {x.shape}") from error
+            caches.append(cache)
+        return x, caches
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        start = sum(taken.size for taken in self.parameters.values())
-        place, name = slice(start, start + math.prod(shape)), f"{len(self.layers)}.{name}"
-        self.parameters[name] = self.flat[place].reshape(shape)
-        self.gradients[name] = self.flat_gradient[place].reshape(shape)
-        return self.parameters[name], self.gradients[name]
+    def backward(self, upstream: Array, caches: list[Any]) -> None:
+        """The chain rule: what one layer's backward gives for its input goes to the one before."""
+        self.signals = []
+        for index in reversed(range(len(caches))):
+            self.signals.insert(0, upstream)
+            _, op, _, _, gradients = self.layers[index]
+            if gradients:
+                upstream, *found = op.backward(upstream, caches[index], **self._shortcuts[index])
+                for gradient, new in zip(gradients, found):
+                    if new is not gradient:
+                        gradient[...] = new
+            else:
+                upstream = op.backward(upstream, caches[index])
 
     def load(self, parameters: Mapping[str, Array]) -> None:
         wanted = {name: view.shape for name, view in self.parameters.items()}
@@ -85,26 +75,39 @@ class Network:
         for name, view in self.parameters.items():
             view[...] = parameters[name]
 
-    def forward(self, x: Array) -> tuple[Array, list[Any]]:
-        if x.ndim < 2 or x.shape[-1] != self.sizes[0]:
-            raise InputError(f"expected inputs of shape (batch, {self.sizes[0]}), not {x.shape}")
-        caches = []
-        for _, op, parameters, _ in self.layers:
-            x, cache = op.forward(x, *parameters)
-            caches.append(cache)
-        return x, caches
+    def pieces(self) -> tuple[list[Array], list[Array]]:
+        """All parameters, and all gradients, as an optimiser takes them fastest."""
+        cuts = range(PIECE, self.flat.size, PIECE)
+        return np.split(self.flat, cuts), np.split(self.flat_gradient, cuts)
 
-    def backward(self, upstream: Array, caches: list[Any]) -> list[Array]:
-        """Overwrite `gradients`, and return dL/d(each layer's output), first to last."""
-        signals = [upstream]
-        for index in range(len(caches) - 1, 0, -1):
-            _, op, _, gradients = self.layers[index]
-            if gradients:
-                linear_parameter_gradients(upstream, caches[index], *gradients)
-                upstream = linear_input_gradient(upstream, caches[index])
-            else:
-                upstream = op.backward(upstream, caches[index])
-            signals.append(upstream)
-        # Nobody learns from the gradient of the data, so the first layer skips that product.
-        linear_parameter_gradients(upstream, caches[0], *self.layers[0].gradients)
-        return signals[::-1]
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many features or channels go in, and how many each layer with weights gives."""
+        shapes = [layer.shapes["weight"] for layer in self.layers if "weight" in layer.shapes]
+        return shapes[0][1], *(shape[0] for shape in shapes)
+
+    def _housed(self, index: int, layer: Layer) -> Layer:
+        """The layer, with its own stretch of the two buffers."""
+        names = [f"{index}.{name}" for name in layer.shapes]
+        for name, shape in zip(names, (self.copies + shape for shape in layer.shapes.values())):
+            start = sum(taken.size for taken in self.parameters.values())
+            place = slice(start, start + math.prod(shape))
+            self.parameters[name] = self.flat[place].reshape(shape)
+            self.gradients[name] = self.flat_gradient[place].reshape(shape)
+        return layer._replace(
+            parameters=tuple(self.parameters[name] for name in names),
+            gradients=tuple(self.gradients[name] for name in names),
+        )
+
+    def __deepcopy__(self, memo: Any) -> "Network":
+        """Copying the views one by one would cut them loose from the buffer."""
+        other = Network(*self.layers, dtype=self.flat.dtype, copies=self.copies)
+        other.flat[...] = self.flat
+        return other
+
+
+def _shortcuts(index: int, layer: Layer) -> dict[str, Any]:
+    """Work that a backward may offer to skip: the gradient of the data, and a copy of the rest."""
+    offered = inspect.signature(layer.op.backward).parameters if layer.gradients else ()
+    wanted = {"needs_x": index > 0, "out": layer.gradients}
+    return {name: value for name, value in wanted.items() if name in offered}

@@ -2,11 +2,12 @@
 
 forward(x, *parameters) -> (output, cache) keeps what the derivative needs.
 backward(upstream, cache) turns dL/d(output) into dL/d(each input) by the chain rule.
+To save work, a network may tell it that dx is not needed, and where to write the rest (`out`).
 
 Arrays are (batch, features). Any axes before those hold independent copies of a network.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,24 +39,15 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> tuple[Array, L
     return y, LinearCache(x, weight, bias is not None)
 
 
-def linear_input_gradient(upstream: Array, cache: LinearCache) -> Array:
-    """dx = g W"""
-    gradient: Array = upstream @ cache.weight
-    return gradient
-
-
-def linear_parameter_gradients(
-    upstream: Array, cache: LinearCache, weight_out: Any = None, bias_out: Any = None
-) -> tuple[Array, ...]:
-    """dW = gᵀ x and db = Σ g: every example uses the same parameters, so their shares add up."""
-    grad_weight = np.matmul(upstream.mT, cache.x, out=weight_out)
+def linear_backward(
+    upstream: Array, cache: LinearCache, needs_x: bool = True, out: Sequence[Any] = (None, None)
+) -> tuple[Any, ...]:
+    """dx = g W, dW = gᵀ x, db = Σ g: all examples use the same parameters, so their shares add."""
+    grad_x = upstream @ cache.weight if needs_x else None
+    grad_weight = np.matmul(upstream.mT, cache.x, out=out[0])
     if not cache.has_bias:
-        return (grad_weight,)
-    return grad_weight, np.add.reduce(upstream, axis=-2, out=bias_out)
-
-
-def linear_backward(upstream: Array, cache: LinearCache) -> tuple[Array, ...]:
-    return linear_input_gradient(upstream, cache), *linear_parameter_gradients(upstream, cache)
+        return grad_x, grad_weight
+    return grad_x, grad_weight, np.add.reduce(upstream, axis=-2, out=out[1])
 
 
 def identity(x: Array) -> tuple[Array, OutputCache]:

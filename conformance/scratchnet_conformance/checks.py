@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from scratchnet.errors import require
+from scratchnet.plumbing.errors import require
 
 from .core.call import Call
 from .core.report import Mismatch, Report

@@ -9,8 +9,8 @@ from hypothesis import event
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
-from scratchnet.errors import require, require_known
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import require, require_known
 
 from .core.call import Call, Function
 from .core.example import Choices, kind_of

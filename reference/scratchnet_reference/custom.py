@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn, optim
 from torch.nn import functional as F
 
-from .neurons import Perceptron, Step
+from .gates import Perceptron, Step
 from .twin import Twin
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -36,6 +36,13 @@ def stack(sizes: Sequence[int], activation: str, output: str, bias: bool = True)
     return nn.Sequential(*layers[:-1], ACTIVATIONS[output]())
 
 
+def filters(channels: Sequence[int], kernel: int, activation: str) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for ins, outs in pairwise(channels):
+        layers += [nn.Conv2d(ins, outs, kernel), ACTIVATIONS[activation](), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten())
+
+
 def custom(
     model: nn.Module,
     loss: str,
@@ -54,6 +61,6 @@ def custom(
         model,
         lifted if loss_offset else LOSSES[loss],
         partial(OPTIMIZERS[optimizer], **hyper),
-        cosine,
-        descended_share,
+        cosine=cosine,
+        descended_share=descended_share,
     )

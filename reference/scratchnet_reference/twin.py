@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
+from torch.utils.data import Dataset
 
 
 @dataclass
 class Twin:
     model: nn.Module
     loss: Callable[[Tensor, Tensor], Tensor]
-    optimizer: Callable[[Iterable[Tensor]], Optimizer]
+    optimizer: Callable[..., Optimizer]  # still to be given the parameters
+    data: Callable[..., Dataset[Any]] | None = None
     cosine: bool = False
     descended_share: float = 1.0  # the delta rule descends half of the loss that it reports
 
@@ -26,6 +29,7 @@ class Twin:
         return CosineAnnealingLR(optimizer, T_max=steps) if self.cosine else None
 
     def train(self, batches: Iterable[tuple[Tensor, Tensor]], steps: int) -> Iterator[Tensor]:
+        """Yield each batch's loss, from before its update."""
         optimizer = self.optimizer(self.model.parameters())
         scheduler = self.scheduler(optimizer, steps)
         for x, target in batches:

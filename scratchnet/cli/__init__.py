@@ -2,7 +2,7 @@
 
 import sys
 
-from ..errors import InputError
+from ..plumbing.errors import InputError
 from .commands import app
 from .output import complain
 

@@ -9,13 +9,21 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import finite_differences, sweeping, tracing
-from ..checkpoint import CHECKPOINT, save_checkpoint
-from ..errors import require
-from ..files import require_distinct
-from ..training import prepare
+from ..plumbing.errors import require
+from ..plumbing.files import require_distinct
+from ..runs.checkpoint import CHECKPOINT, save_checkpoint
+from ..runs.training import prepare
+from ..tools import finite_differences, sweeping, tracing
 from . import run_view, trace_view
-from .options import Json, MilestoneName, Plots, numbers, refuse, with_recipe_options
+from .options import (
+    Json,
+    MilestoneName,
+    Plots,
+    numbers,
+    refuse,
+    refuse_if_fixed,
+    with_recipe_options,
+)
 from .output import console, emit_json, progress_bar, say, table
 
 app = typer.Typer(
@@ -50,6 +58,7 @@ def train(
         CHECKPOINT.require_room(save)
     if changes.get("epochs") == 0:
         refuse(changes, (*UPDATE, "schedule", "batch_size"), "--epochs 0 only evaluates")
+    refuse_if_fixed(milestone, changes)
     run = prepare(milestone, **changes)
     if not as_json:
         run_view.show_start(run)
@@ -81,6 +90,7 @@ def trace(
 ) -> None:
     """Show one step, forward and backward, as equations with the numbers in."""
     refuse(changes, LONG_RUN, "trace takes one step, on one example")
+    refuse_if_fixed(milestone, changes)
     run = prepare(milestone, **changes)
     if not run.recipe.nesterov:
         refuse(changes, ["momentum"], "the first step has none yet")
@@ -113,6 +123,7 @@ def gradcheck(milestone: MilestoneName, changes: dict[str, Any], as_json: Json =
     """Compare backpropagation with centred finite differences."""
     refuse(changes, (*UPDATE, *LONG_RUN), "gradcheck takes no step")
     require(changes.get("dtype") != "float32", "--dtype has no effect: gradcheck is in float64")
+    refuse_if_fixed(milestone, changes)
     run = prepare(milestone, **changes)
     check = finite_differences.gradcheck(run)
     method = "sampled entries and random directions" if check.sampled else "every parameter"
@@ -154,6 +165,7 @@ def sweep(
         from ..plots import plot_paths
 
         plot_paths(milestone, plots, ["sweep"])
+    refuse_if_fixed(milestone, changes, drawn=bool(widths))
     grid = numbers(rates, float, "rates"), numbers(widths, int, "widths"), seeds
     with progress_bar(f"sweep {milestone}") as progress:
         outcomes = sweeping.sweep(milestone, *grid, progress, **changes)

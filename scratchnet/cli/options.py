@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import InputError, require
 from ..milestones import MILESTONES
-from ..recipe import CHOICES
+from ..plumbing.errors import InputError, require
+from ..runs.options import settings_of
+from ..runs.recipe import CHOICES
 
 MilestoneName = Annotated[str, typer.Argument(help=f"One of: {', '.join(MILESTONES)}.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
@@ -22,6 +23,7 @@ DataPath = Annotated[Path | None, typer.Option(help=DATA_HELP)]
 RECIPE_OPTIONS: dict[str, tuple[Any, str]] = {
     "data": (Path, DATA_HELP),
     "hidden": ([int], "Widths of the hidden layers, such as 128,64; or none."),
+    "kernel": (int, "The side of mnist-conv's filters; --hidden is how many."),
     "activation": (str, "Of the hidden layers"),
     "loss": (str, "The loss"),
     "rule": (str, "How the weights learn"),
@@ -57,6 +59,14 @@ def numbers(text: str, kind: type, option: str) -> tuple[Any, ...]:
 def refuse(changes: dict[str, Any], options: Iterable[str], reason: str) -> None:
     for name in options:
         require(name not in changes, f"--{name.replace('_', '-')} has no effect: {reason}")
+
+
+def refuse_if_fixed(name: str, changes: dict[str, Any], drawn: bool = False) -> None:
+    """`drawn` says that the command draws numbers of its own."""
+    if name in MILESTONES and "inputs" in settings_of(name):
+        refuse(changes, ["batch_size"], "there is only one example")
+        if not (drawn or changes.get("hidden")):
+            refuse(changes, ["seed"], "the example and the first weights are set by hand")
 
 
 def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:

@@ -11,8 +11,8 @@ from rich.progress import Progress as Bar
 from rich.table import Table
 from rich.text import Text
 
-from ..text import jsonable, printable
-from ..training import Progress
+from ..plumbing.text import jsonable, printable
+from ..runs.training import Progress
 
 console = Console(markup=False, highlight=False, emoji=False)
 STYLES = {"pass": "green", "fault": "bold red", "convention": "yellow", "undecided": "yellow"}

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..health import diagnose, probabilities, solved
-from ..training import Run
+from ..runs.training import Run
+from ..tools.health import diagnose, probabilities, solved
 from .output import console, say, table
 
 CHART_ROWS, CHART_COLUMNS, TABLE_ROWS = 6, 60, 15
@@ -97,8 +97,8 @@ def _accuracies(run: Run) -> None:
 
 
 def _neuron(run: Run, when: str) -> None:
-    x, target = run.data.batch(slice(1), run.recipe)
-    loss, first = run.learner().differentiate(x, target), run.network.layers[0]
+    x, target = run.batch(slice(1))
+    loss, first = run.lesson.backward(x, target), run.network.layers[0]
     z = "" if run.recipe.hidden else f"z {first.op.forward(x, *first.parameters)[0].item():.4g}, "
     p = probabilities(run, run.outputs(run.data.train)).item()
     say(f"{when}: {z}p {p:.3f}, loss {loss:.3f}")
@@ -116,6 +116,9 @@ def show_start(run: Run) -> None:
         else f"{recipe.loss}, {recipe.optimizer}"
     )
     sizes, count = "-".join(map(str, run.network.sizes)), run.network.flat.size
+    if recipe.kernel:
+        filters = " then ".join(map(str, recipe.hidden))
+        sizes = f"{filters} filters of {recipe.kernel} × {recipe.kernel}"
     network = f"{sizes}, {count:,} parameter{'s' * (count > 1)}"
     say(f"{run.name}: {network}, {how}, rate {recipe.lr:g}, seed {recipe.seed}")
     say(f"data: {run.data.name}")

@@ -13,8 +13,8 @@ from typing import IO, cast
 
 import numpy as np
 
-from ..errors import InputError, require
 from ..ops import Array
+from ..plumbing.errors import InputError, require
 
 MAX_IMAGES = 1_000_000
 SIDE = 28

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.request import urlopen
 
-from ..errors import InputError, require
-from ..files import require_writable, write_atomically
+from ..plumbing.errors import InputError, require
+from ..plumbing.files import require_writable, write_atomically
 
 PATIENCE = 20  # seconds without a byte
 MOST_BYTES = 20_000_000  # twice the largest file

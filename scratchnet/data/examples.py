@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import InputError, require
 from ..ops import Array
-from ..recipe import Recipe
+from ..plumbing.errors import InputError, require
 
 Batch = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
 class Examples:
-    x: Array  # (examples, features)
+    x: Array  # (examples, features), or (examples, channels, height, width)
     y: Array  # (examples,) class labels, or (examples, outputs) targets
     # Images stay bytes, an eighth of their size in float64, and are scaled batch by batch.
     full_scale: int = 1
@@ -39,32 +38,31 @@ class Data:
 
     @property
     def inputs(self) -> int:
-        return int(self.train.x.shape[1])
+        return int(self.train.x[0].size)
 
-    def batch(self, rows: slice | Array, recipe: Recipe) -> Batch:
+    def batch(self, rows: slice | Array, dtype: str, labels: bool) -> Batch:
+        """Without `labels`, a class becomes a row of targets with a single 1."""
         y = self.train.y[rows]
-        if recipe.loss == "cross-entropy":
+        if labels:
             require(y.ndim == 1, "cross-entropy needs class labels; for one output use bce")
         elif y.ndim == 1:
-            y = (y[:, None] == np.arange(self.outputs)).astype(recipe.dtype)
+            y = (y[:, None] == np.arange(self.outputs)).astype(dtype)
         else:
-            y = y.astype(recipe.dtype)
-        return self.train.inputs(rows, recipe.dtype), y
+            y = y.astype(dtype)
+        return self.train.inputs(rows, dtype), y
 
-    def steps_per_epoch(self, recipe: Recipe) -> int:
-        return -(-len(self.train) // (recipe.batch_size or len(self.train)))
-
-    def batches(self, recipe: Recipe, rng: np.random.Generator) -> Iterator[Batch]:
+    def batches(
+        self, size: int, epochs: int, rng: np.random.Generator, dtype: str, labels: bool
+    ) -> Iterator[Batch]:
         """Every example once an epoch, in a new order each time; the last batch may be short."""
-        size = recipe.batch_size or len(self.train)
         if size >= len(self.train):
-            whole = self.batch(slice(None), recipe)
-            yield from (whole for _ in range(recipe.epochs))
+            whole = self.batch(slice(None), dtype, labels)
+            yield from (whole for _ in range(epochs))
             return
-        for _ in range(recipe.epochs):
+        for _ in range(epochs):
             order = rng.permutation(len(self.train))
             for start in range(0, len(order), size):
-                yield self.batch(order[start : start + size], recipe)
+                yield self.batch(order[start : start + size], dtype, labels)
 
 
 def _examples(x: ArrayLike, y: ArrayLike, part: str) -> Examples:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, require
 from ..ops import Array
+from ..plumbing.errors import InputError, require
 from .binary import PIXELS, SIDE, read_idx, read_keras
 from .examples import Data, Examples
 from .pairing import is_test, partner_of, tables_in

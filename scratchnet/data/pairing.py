@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..errors import require
+from ..plumbing.errors import require
 from .table import is_wide
 
 CSV_NAME = r".*\.[ct]sv(\.gz)?"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..errors import InputError, require
 from ..ops import Array
+from ..plumbing.errors import InputError, require
 
 WHITE, CLASSES = 255, 10
 DIVISORS = (255, 256)  # by which bytes are brought to the range from 0 to 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import require
+from ..plumbing.errors import require
 from .examples import Data, Examples
 
 CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..errors import InputError, require
 from ..ops import Array
+from ..plumbing.errors import InputError, require
 from .binary import MAX_IMAGES, PIXELS, opened
 from .pixels import CLASSES, as_bytes, as_labels, divisor_of, label_comes_last, require_known_scale
 

@@ -10,7 +10,7 @@ import torch
 from matplotlib.image import imread
 
 import scratchnet
-from scratchnet.storage import encode
+from scratchnet.plumbing.storage import encode
 from scratchnet_reference import TWINS
 from tests.conftest import ROOT, command
 

@@ -9,8 +9,8 @@ from pytest import approx
 
 import scratchnet
 from scratchnet import Recipe, diagnose, separability, sweep, train
-from scratchnet.health import solved
 from scratchnet.losses import LOSSES
+from scratchnet.tools.health import solved
 from scratchnet_conformance import check_op
 from tests.conftest import each
 
@@ -181,7 +181,10 @@ def test_bad_arrays(arrays, cause):
         (lambda: train("xor", lr="0.1"), "lr takes a number"),
         (lambda: train("and", table=110), "four digits"),
         (lambda: scratchnet.trace("xor"), "takes a run"),
-        (lambda: scratchnet.Network((2, 1)).forward(np.ones(2)), "expected inputs of shape"),
+        (lambda: scratchnet.Network((2, 1)), "takes layers"),
+        (lambda: scratchnet.prepare("xor").network.forward(np.ones(2)), "expected a batch"),
+        (lambda: scratchnet.prepare("xor").network.forward(np.ones((1, 3))), "layer 0, linear"),
+        (lambda: scratchnet.prepare("mnist-conv").network.forward(np.ones((1, 784))), "conv2d"),
     ],
 )
 def test_hurried_calls(call, cause):

@@ -32,13 +32,20 @@ from tests.conftest import ROOT
         ("trace xor --momentum 0.5", "--momentum has no effect"),
         ("gradcheck xor --lr 2", "--lr has no effect"),
         ("gradcheck xor --dtype float32", "--dtype has no effect"),
+        ("train neuron --seed 1", "--seed has no effect"),
+        ("compare valley --batch-size 2", "--batch-size has no effect"),
+        ("train mnist --kernel 3", "is for mnist-conv"),
+        ("train mnist-conv --hidden none", "how many filters"),
+        ("train mnist-conv --hidden 4,4,4", "nothing is left of the image after 3"),
+        ("train mnist-conv --activation softmax", "does not go between filters"),
+        ("train mnist-conv --hidden 200,4 --batch-size 5000", "the limit is 1,"),
         ("verify xor --data .", "--data has no effect"),
         ("sweep xor --seeds 20000 --hidden 3000", "the limit is 100,000,000"),
     ],
 )
 def test_status_2_and_no_file_touched(cli, tmp_path, monkeypatch, words, cause):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("scratchnet.learner.Learner.step", pytest.fail)
+    monkeypatch.setattr("scratchnet.lesson.Lesson.train", pytest.fail)
     scratchnet.save_checkpoint("own", scratchnet.prepare("xor").network)
     for name in ("train.csv", "and-boundary.png", "and-sweep.png"):
         (tmp_path / name).write_text("mine")

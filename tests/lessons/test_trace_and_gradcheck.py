@@ -37,7 +37,7 @@ def test_hidden_layer_by_hand():
 def test_a_batch_gradient_is_the_sum_of_its_examples_shares():
     run = prepare("xor")
     shares = [trace(run, example).layers[0].gradients[0] / 4 for example in range(4)]
-    run.learner().differentiate(*next(run.batches()))
+    run.lesson.backward(*next(run.batches()))
     assert run.network.gradients["0.weight"] == approx(sum(shares), rel=1e-12)
 
 

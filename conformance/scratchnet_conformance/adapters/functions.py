@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from scratchnet.errors import require_known
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import require_known
 
 from ..core.keywords import Function, declared
 from .paths import read

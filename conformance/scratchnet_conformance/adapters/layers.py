@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from scratchnet.errors import require, require_known
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import require, require_known
 
 from ..core.candidate import AdapterError, Remedy
 from ..core.keywords import Function, declared, parameters_of

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from scratchnet.errors import require_known
+from scratchnet.plumbing.errors import require_known
 
 from ..core.keywords import Function, declared, parameters_of, takes_any_keyword
 

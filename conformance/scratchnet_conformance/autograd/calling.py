@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scratchnet.errors import InputError, require
+from scratchnet.plumbing.errors import InputError, require
 
 from ..core.call import Call
 from ..core.keywords import function_class, parameters_of

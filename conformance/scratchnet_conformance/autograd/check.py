@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from scratchnet.errors import require
+from scratchnet.plumbing.errors import require
 
 from ..core.call import Call
 from ..core.candidate import Breakage

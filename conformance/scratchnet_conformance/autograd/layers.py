@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scratchnet.errors import InputError
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import InputError
 
 from ..core.arrays import cast, to_numpy
 from ..core.call import Call

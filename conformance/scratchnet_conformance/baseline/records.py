@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from scratchnet.errors import require
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import require
 
 from ..core.example import Example
 from ..core.expected import Expectations, Expected, Key

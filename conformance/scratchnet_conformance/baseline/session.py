@@ -8,8 +8,8 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from scratchnet.errors import InputError, require
-from scratchnet.files import require_writable
+from scratchnet.plumbing.errors import InputError, require
+from scratchnet.plumbing.files import require_writable
 
 from . import store
 from .owners import Test, owner_of, recorded_as

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from scratchnet.errors import require
-from scratchnet.files import write_atomically
 from scratchnet.ops import Array
-from scratchnet.storage import decode, encode
+from scratchnet.plumbing.errors import require
+from scratchnet.plumbing.files import write_atomically
+from scratchnet.plumbing.storage import decode, encode
 
 from ..core.report import Report
 from . import migration

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from scratchnet.errors import InputError
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import InputError
 
 from .arrays import cast, to_numpy
 from .example import Example

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from scratchnet.threads import one_thread
+from scratchnet.plumbing.threads import one_thread
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scratchnet.errors import require
+from scratchnet.plumbing.errors import require
 
 MAX_ELEMENTS = 20_000_000
 MAX_STEPS = 100_000

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from scratchnet.text import jsonable, printable
+from scratchnet.plumbing.text import jsonable, printable
 
 from .expected import Stage
 from .statuses import TensorResult, status_lines

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import replace
 
-from scratchnet.errors import InputError
+from scratchnet.plumbing.errors import InputError
 
 from ..core.candidate import Crash
 from ..core.example import kind_of

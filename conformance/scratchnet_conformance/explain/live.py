@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from itertools import cycle, islice
 from typing import Any, Self
 
-from scratchnet.errors import InputError
+from scratchnet.plumbing.errors import InputError
 
 from ..core.candidate import Breakage
 from ..core.example import Choices, Example, kind_of

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from scratchnet.errors import InputError
+from scratchnet.plumbing.errors import InputError
 
 from ..core.example import Choices
 from ..engine import search

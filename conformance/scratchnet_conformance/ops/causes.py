@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from scratchnet.errors import InputError
+from scratchnet.plumbing.errors import InputError
 
 from ..core.candidate import Step
 from ..core.example import Choices, Example, kind_of

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
-from scratchnet.errors import InputError
+from scratchnet.plumbing.errors import InputError
 
 from ..core.call import Call
 from ..core.candidate import AdapterError

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from scratchnet.errors import InputError, require_known
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import InputError, require_known
 
 from ..core.arrays import cast, fitted
 from ..core.example import Choices, Example, kind_of

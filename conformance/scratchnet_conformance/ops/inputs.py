@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from scratchnet.errors import require, require_known
+from scratchnet.plumbing.errors import require, require_known
 
 from . import matrices
 from .fill import Domain

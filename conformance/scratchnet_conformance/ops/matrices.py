@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.random import Generator
 
-from scratchnet.errors import require
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import require
 
 KINDS = ("well_conditioned", "positive_definite", "symmetric", "lower", "upper")
 CONDITION = 5

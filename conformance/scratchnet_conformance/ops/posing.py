@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import InputError, require, require_known
 
 from ..core.arrays import borrowed
 from ..core.call import Call

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scratchnet.errors import InputError, require
+from scratchnet.plumbing.errors import InputError, require
 
 from ..core.arrays import to_torch
 from ..core.example import Example

@@ -9,7 +9,7 @@ from inspect import Parameter
 from itertools import chain
 from typing import Any, Self
 
-from scratchnet.errors import InputError, require_known
+from scratchnet.plumbing.errors import InputError, require_known
 
 from ..core.arrays import to_torch
 from ..core.call import Call

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from scratchnet.errors import InputError, require, require_known
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import InputError, require, require_known
 
 from ..core.arrays import cast, fitted
 from ..core.example import Choices

@@ -8,7 +8,7 @@ import torch
 import torch.utils.deterministic
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from scratchnet.errors import InputError, require
+from scratchnet.plumbing.errors import InputError, require
 
 from .bound.tracker import switches_unfrozen
 

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from scratchnet.errors import InputError, require
+from scratchnet.plumbing.errors import InputError, require
 
 from ..baseline.question import facts_of, first_change, settings_of, signature, source_of
 from ..baseline.recording import FURTHER_BLOCKS, first_moved, record_of, records_of

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from scratchnet.errors import InputError, require, require_known
+from scratchnet.plumbing.errors import InputError, require, require_known
 
 from ..core.call import Call
 from ..core.isolation import isolated

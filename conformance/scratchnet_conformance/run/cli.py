@@ -8,11 +8,18 @@ from typing import Annotated, Any
 import typer
 
 from scratchnet.cli import app, run_app
-from scratchnet.cli.options import DataPath, Json, MilestoneName, with_recipe_options
+from scratchnet.cli.options import (
+    DataPath,
+    Json,
+    MilestoneName,
+    refuse_if_fixed,
+    with_recipe_options,
+)
 from scratchnet.cli.output import console, emit_json, progress_bar, say
-from scratchnet.errors import require, require_known
 from scratchnet.milestones import MILESTONES
-from scratchnet.training import prepare
+from scratchnet.plumbing.errors import require, require_known
+from scratchnet.runs.options import takes_images
+from scratchnet.runs.training import prepare
 
 from ..core.precision import FULL
 from ..core.profile import PROFILES
@@ -56,7 +63,7 @@ def _suite(title: str, milestones: list[str], as_json: bool, **options: Any) -> 
 
     for name in milestones:
         require_known(name, MILESTONES, "milestone")
-    reads = not milestones or any(MILESTONES[name].source == "images" for name in milestones)
+    reads = not milestones or any(map(takes_images, milestones))
     require(reads or not options.get("data"), "--data has no effect: none of these takes images")
     with progress_bar(title) as progress:
         result, messages = run_suite(milestones, progress, **options)
@@ -122,6 +129,7 @@ def compare(
     """Train both sides from the same weights and batches, and judge the gap."""
     if report:
         PAGE.require_room(report)
+    refuse_if_fixed(milestone, changes, drawn=True)
     run = prepare(milestone, **changes)
     _require_torch()
     from . import compare as comparing

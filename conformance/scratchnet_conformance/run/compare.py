@@ -4,16 +4,17 @@ import copy
 import math
 import time
 from collections.abc import Iterator
+from itertools import tee
 from typing import Any
 
 import numpy as np
 import torch
 
-from scratchnet.data.examples import Batch, Examples
-from scratchnet.errors import require
+from scratchnet.data.examples import Batch
 from scratchnet.ops import Array
-from scratchnet.text import jsonable
-from scratchnet.training import PREDICTION_ROWS, Progress, Run, labels_of
+from scratchnet.plumbing.errors import require
+from scratchnet.plumbing.text import jsonable
+from scratchnet.runs.training import Progress, Run, labels_of
 
 from ..core.arrays import from_torch, to_torch
 from ..core.example import Example
@@ -32,9 +33,7 @@ from .summary import versions
 OPENING, SPREAD = 20, 40
 
 
-def _outputs(side: Side, examples: Examples) -> Array:
-    starts = range(0, len(examples), PREDICTION_ROWS)
-    blocks = (examples.inputs(slice(i, i + PREDICTION_ROWS), side.dtype) for i in starts)
+def _outputs(side: Side, blocks: Iterator[Array]) -> Array:
     with torch.no_grad():
         outputs = [side.model(to_torch(x, side.device, side.dtype)) for x in blocks]
     return np.concatenate(from_torch(outputs))
@@ -47,7 +46,6 @@ def _spots(steps: int) -> set[int]:
 class Comparison:
     def __init__(self, run: Run, device: torch.device) -> None:
         self.run, self.device, self.dtype = run, device, run.recipe.dtype
-        self.learner = run.learner()
         start = Example(self._weights(), {}, learns=[*run.network.parameters])
         setting = Setting(twin_of(run), start, (), device, PRECISIONS[self.dtype], run.steps)
         self.free, self.lockstep = FreeRun(setting, run.recipe.seed), Lockstep(setting)
@@ -69,10 +67,12 @@ class Comparison:
     def steps(self) -> Iterator[int]:
         spots, total = _spots(self.run.steps), self.run.steps
         measured = {*range(0, total, -(-total // CURVE_POINTS)), total - 1}
-        for index, batch in enumerate(self.run.batches()):
+        batches, same = tee(self.run.batches())
+        losses = self.run.lesson.train(same, total)
+        for index, batch in enumerate(batches):
             before = self._weights() if index in spots else None
             started = time.perf_counter()
-            mine = self.learner.step(*batch)
+            mine = next(losses)
             self.seconds["numpy"] += time.perf_counter() - started
             if before:
                 self._hold_to_the_bound(index, batch, before, mine)
@@ -109,7 +109,10 @@ class Comparison:
     def facts(self) -> dict[str, Any]:
         run, curves = self.run, self.free.curves
         examples = run.data.test or run.data.train
-        sides = {"numpy": run.outputs(examples), "torch": _outputs(self.free.torch, examples)}
+        sides = {
+            "numpy": run.outputs(examples),
+            "torch": _outputs(self.free.torch, run.blocks(examples)),
+        }
         classes = {name: run.classes(outputs) for name, outputs in sides.items()}
         losses = {"numpy": curves["your loss"][-1], "torch": curves["torch's loss"][-1]}
         judged = not run.recipe.regression

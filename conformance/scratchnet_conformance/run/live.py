@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from scratchnet.errors import require, require_known
+from scratchnet.plumbing.errors import require, require_known
 
 from ..autograd import check as autograd
 from ..core.call import Call

@@ -18,6 +18,7 @@ PUBLIC = ("scratchnet_conformance.checks", "scratchnet_conformance.adapters")
 MARKERS = {
     "scratchnet_milestone(name=...)": "the milestone that a test checks",
     "scratchnet_stage(name=...)": "ops, optimizers, networks, gradients, trajectory or data",
+    "scratchnet_newer(name=...)": "left out of a replay if no test of that name has an entry",
     "scratchnet_needs_torch": "left out when a baseline is recorded or replayed",
 }
 
@@ -91,7 +92,7 @@ class Collector:
             getattr(options, f"scratchnet_{k}") for k in ("report", "json", "record", "replay")
         ]
         if any(paths) or chosen.device != "cpu" or chosen.seed != 0:
-            from scratchnet.errors import InputError
+            from scratchnet.plumbing.errors import InputError
 
             try:
                 self._prepare(chosen, *(path and path.absolute() for path in paths))
@@ -101,8 +102,8 @@ class Collector:
 
     def _prepare(self, chosen: settings.Settings, page: Path, facts: Path, *folders: Path) -> None:
         """Refuses bad options before any test runs."""
-        from scratchnet.errors import require
-        from scratchnet.files import require_distinct
+        from scratchnet.plumbing.errors import require
+        from scratchnet.plumbing.files import require_distinct
 
         from .outputs import FACTS, PAGE
 
@@ -195,13 +196,14 @@ class Collector:
             exitstatus == pytest.ExitCode.USAGE_ERROR and not self.ended
         ):
             return  # nothing was tried, so the old files stay
-        from scratchnet.errors import InputError
+        from scratchnet.plumbing.errors import InputError
 
         from .outputs import FACTS
         from .summary import summarise
 
         stopped, unused = self._stopped(session, exitstatus), self.ledger and self.ledger.unused
         self.result = summarise(self.tests, self.settings, stopped, unused or [])
+        self.result["notes"] += self.ledger.notes if self.ledger else []
         if (unused or (stopped and self.ledger)) and exitstatus in (
             pytest.ExitCode.OK,
             pytest.ExitCode.NO_TESTS_COLLECTED,

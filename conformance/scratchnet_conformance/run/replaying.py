@@ -3,7 +3,7 @@
 import importlib.util
 from typing import Any
 
-from scratchnet.errors import require
+from scratchnet.plumbing.errors import require
 
 from ..baseline.owners import SHIPPED
 from ..baseline.question import first_change, settings_of, signature, source_of

@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 
-from scratchnet.errors import InputError
-from scratchnet.training import Progress
+from scratchnet.plumbing.errors import InputError
+from scratchnet.runs.training import Progress
 
 SUITE = Path(__file__).parent.with_name("suite")
 

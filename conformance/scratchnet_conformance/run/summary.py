@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from scratchnet.milestones import MILESTONES
-from scratchnet.text import jsonable
+from scratchnet.plumbing.text import jsonable
 
 from ..core.precision import FULL
 from ..core.report import coarsest

@@ -1,5 +1,7 @@
 """Every milestone's outputs, gradients and first steps, on examples that Hypothesis draws."""
 
+from typing import Any
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,8 +29,11 @@ def test_outputs_and_gradients(name: str, dtype: str, images: Data, data: st.Dat
     for parameter, start in zip(model.parameters(), network.parameters.values()):
         parameter.data = parameter.new_tensor(start)
     forward, backward = as_op(network)
-    example = data.draw(strategies.op_examples(forward, model, dtype=dtype))
-    check_op(forward, backward, model, dtype=dtype, example=example)
+    call: dict[str, Any] = {"dtype": dtype}
+    if network.layers[0].name == "conv2d":
+        call |= {"shapes": "(n,1,28,28)", "sizes": {"n": (1, 2, 3)}}
+    example = data.draw(strategies.op_examples(forward, model, **call))
+    check_op(forward, backward, model, example=example, **call)
 
 
 @stage(name="trajectory")

@@ -13,7 +13,7 @@ from scratchnet.milestones import MILESTONES
 from scratchnet.optimizers import OPTIMIZERS
 from scratchnet_conformance import check_op, check_optimizer, check_training
 
-from .wiring import OURS, TWINS, as_loop, as_maker, data_of, milestone, stage
+from .wiring import OURS, TWINS, as_loop, as_maker, data_of, milestone, op, stage
 
 WAYS: dict[str, dict[str, Any]] = {
     "recipe": {},
@@ -26,7 +26,7 @@ RUNS += [(gate, "perceptron") for gate in ("and", "or", "nand", "nor", "xor-neur
 
 
 @stage(name="ops")
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", [*map(op, OURS)])
 def test_op(name: str, dtype: str) -> None:
     if check_op(*OURS[name], **TWINS[name], dtype=dtype, profile="quick").other_subgradient:
         pytest.fail(f"{name}: at a kink scratchnet's own ops must take torch's choice")

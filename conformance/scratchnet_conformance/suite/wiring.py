@@ -2,18 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import pytest
 
+from scratchnet.convolution import CONV2D, FLATTEN, MAX_POOL2D
 from scratchnet.data.examples import Batch, Data
-from scratchnet.learner import Learner, build_network
 from scratchnet.losses import LOSSES
-from scratchnet.milestones import MILESTONES
 from scratchnet.network import Network
-from scratchnet.ops import ACTIVATIONS, LINEAR, Array, Op, linear_input_gradient
-from scratchnet.training import Run
+from scratchnet.ops import ACTIVATIONS, LINEAR, Array, Op
+from scratchnet.runs.options import takes_images
+from scratchnet.runs.training import Run
 
 stage = pytest.mark.scratchnet_stage
 needs_torch = pytest.mark.scratchnet_needs_torch
@@ -27,6 +26,10 @@ def step(x: Any) -> Any:
     return x.sign().relu()
 
 
+def flatten(x: Any) -> Any:
+    return x.flatten(1)
+
+
 # An op or loss that has no twin here fails by its missing key.
 TWINS: dict[str, dict[str, Any]] = {
     "linear": {"like": "linear"},
@@ -38,20 +41,36 @@ TWINS: dict[str, dict[str, Any]] = {
     "relu": {"like": "relu"},
     "softmax": {"like": "softmax"},
     "log-softmax": {"like": "log_softmax"},
+    "conv2d": {"like": "conv2d"},
+    "max_pool2d": {"like": "max_pool2d"},
+    "flatten": {"like": flatten, "shapes": "(n,c,h,w)"},
     "mse": {"like": "mse_loss"},
     "bce": {"like": "binary_cross_entropy"},
     "bce-logits": {"like": "binary_cross_entropy_with_logits"},
     "cross-entropy": {"like": "cross_entropy"},
 }
 OURS: dict[str, Op] = {"linear": LINEAR, "linear-without-bias": LINEAR, **ACTIVATIONS, **LOSSES}
+OURS |= {"conv2d": CONV2D, "max_pool2d": MAX_POOL2D, "flatten": FLATTEN}
+# A baseline from before these existed is not asked for them.
+CONVOLUTIONAL = ("conv2d", "max_pool2d", "flatten", "mnist-conv")
+
+
+def _newer(name: str) -> list[pytest.MarkDecorator]:
+    return [pytest.mark.scratchnet_newer(name="mnist-conv and its ops")] * (name in CONVOLUTIONAL)
+
+
+def op(name: str) -> Any:
+    return pytest.param(name, marks=_newer(name))
 
 
 def milestone(name: str, *rest: str) -> Any:
-    return pytest.param(name, *rest, marks=pytest.mark.scratchnet_milestone(name=name))
+    return pytest.param(
+        name, *rest, marks=[pytest.mark.scratchnet_milestone(name=name), *_newer(name)]
+    )
 
 
 def data_of(name: str, images: Data) -> dict[str, Any]:
-    return {"data": images} if MILESTONES[name].source == "images" else {}
+    return {"data": images} if takes_images(name) else {}
 
 
 def as_maker(kind: Any) -> Any:
@@ -74,19 +93,18 @@ def as_op(network: Network) -> Op:
         return network.forward(x)
 
     def backward(upstream: Array, caches: Any) -> Any:
-        signals = network.backward(upstream, caches)
-        return linear_input_gradient(signals[0], caches[0]), *network.gradients.values()
+        network.backward(upstream, caches)
+        grad_x = network.layers[0].op.backward(network.signals[0], caches[0])[0]
+        return grad_x, *network.gradients.values()
 
     return Op(forward, backward)
 
 
 def as_loop(run: Run) -> Callable[..., Iterator[Any]]:
     def train(params: dict[str, Array], batches: list[Batch], lr: float = run.recipe.lr) -> Any:
-        recipe = replace(run.recipe, lr=lr)
-        network = build_network(recipe, run.data.inputs, run.data.outputs)
+        network = (lesson := run.fork(lr=lr).lesson).network
         network.load(params)
-        learner = Learner(network, recipe, len(batches))
-        for x, target in batches:
-            yield learner.step(x, target), network.parameters, network.gradients
+        for loss in lesson.train(batches, len(batches)):
+            yield loss, network.parameters, network.gradients
 
     return train

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from scratchnet.errors import InputError, require_known
+from scratchnet.plumbing.errors import InputError, require_known
 
 from ..core.call import Call
 from ..core.candidate import Breakage, Step

@@ -4,6 +4,7 @@ import copy
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 
 from scratchnet.data.examples import Data, Examples
-from scratchnet.errors import InputError, require
-from scratchnet.milestones import MILESTONES, milestone
+from scratchnet.network import Network
 from scratchnet.ops import Array
-from scratchnet.training import Run, prepare
+from scratchnet.plumbing.errors import InputError, require
+from scratchnet.runs.options import milestone, takes_images
+from scratchnet.runs.training import Run, prepare
 from scratchnet_reference import TWINS, Twin
-from scratchnet_reference.custom import custom, stack
+from scratchnet_reference.custom import custom, filters, stack
 
 from ..core.arrays import cast, to_numpy, to_torch
 from ..core.call import Call
@@ -36,15 +38,26 @@ BATCHES = (
 )
 
 
+def _shapes(network: Network) -> list[Any]:
+    return [layer.shapes for layer in network.layers]
+
+
 def twin_of(run: Run) -> Twin:
-    recipe, base = run.recipe, MILESTONES[run.name].recipe
-    same = replace(recipe, **{name: getattr(base, name) for name in OUTSIDE_THE_TWIN}) == base
-    if same:
-        twin = TWINS[run.name]() if recipe.lr == base.lr else TWINS[run.name](recipe.lr)
-        if next(twin.model.parameters()).shape[1] == run.data.inputs:
-            return twin
+    recipe, network, base = run.recipe, run.network, milestone(run.name)
+    unchanged = {name: getattr(base.recipe, name) for name in OUTSIDE_THE_TWIN}
+    if replace(recipe, **unchanged) == base.recipe and _shapes(base.lesson.network) == _shapes(
+        network
+    ):
+        twin = TWINS[run.name]()
+        other_rate = partial(twin.optimizer, lr=recipe.lr)
+        return twin if recipe.lr == base.recipe.lr else replace(twin, optimizer=other_rate)
+    *channels, outputs = sizes = network.sizes
+    front = nn.Sequential()
+    if recipe.kernel:
+        front = filters(channels, recipe.kernel, recipe.activation)
+        sizes = front(torch.zeros(1, *run.data.train.x.shape[1:])).shape[1], outputs
     return custom(
-        stack(run.network.sizes, recipe.activation, recipe.output, recipe.bias),
+        front + stack(sizes, recipe.activation, recipe.output, recipe.bias),
         recipe.loss,
         recipe.optimizer,
         perceptron=recipe.rule == "perceptron",
@@ -62,7 +75,7 @@ class FromMilestone:
         self.call, self.options = call, dict(call.details.get("options", {}))
         self.takes_rate = "lr" in declared(call.functions["train"], 2)
         self.first = prepare(milestone(call.like, **self.options))
-        self.images = self.first.data.name if MILESTONES[call.like].source == "images" else ""
+        self.images = self.first.data.name if takes_images(call.like) else ""
         if self.images:
             self.options["data"] = self.first.data  # read once
         self.runs = call.profile.training_runs
@@ -82,7 +95,7 @@ class FromMilestone:
 
     def corners(self) -> list[Choices]:
         """A short run that ends in a short batch, and the long run of the recipe itself."""
-        profile, data, recipe = self.call.profile, self.first.data, self.first.recipe
+        profile = self.call.profile
         large = self.first.network.flat.size > LARGE_NETWORK
         steps = profile.long_run // 5 if large else profile.long_run
         whole_epoch = profile.deep and bool(self.images)
@@ -92,7 +105,7 @@ class FromMilestone:
             {
                 "batch_size": sizes[-1],
                 "free run": True,
-                "steps": data.steps_per_epoch(recipe) if whole_epoch else steps,
+                "steps": self.first.steps_per_epoch if whole_epoch else steps,
                 "all rows": whole_epoch,
             },
         ]
@@ -119,10 +132,10 @@ class FromMilestone:
             noise = run.rng.normal(0, 0.05, start.shape) if choices["jostled"] else 0.0
             # Half precision holds these exactly, which keeps a baseline small.
             params[name] = cast(cast(start + noise, "float16"), self.call.dtype)
-        some_batches = islice(data.batches(run.recipe, run.rng), steps)
+        some_batches = islice(replace(run, data=data).batches(), steps)
         batches = [tuple(cast(a, self.call.dtype) for a in batch) for batch in some_batches]
         keywords = {"lr": run.recipe.lr} if self.takes_rate else {}
-        classes = data.outputs if run.recipe.loss == "cross-entropy" else 0
+        classes = data.outputs if run.recipe.takes_labels else 0
         return Example(params, keywords, batches, choices, [*keywords], [*params], classes=classes)
 
     def for_torch(self, batches: Batches) -> Batches:

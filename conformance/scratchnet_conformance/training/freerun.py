@@ -29,6 +29,8 @@ def thinned(curves: dict[str, list[float]]) -> dict[str, list[float]]:
 class FreeRun:
     def __init__(self, setting: Setting, seed: int) -> None:
         self.torch, *self.twins = (Side(setting) for _ in range(TWINS + 1))
+        self.due: list[Sequence[Array]] = []  # the batch that torch's loop takes next
+        self.losses = self.torch.train(iter(self.due.pop, None), setting.steps)
         self.eps = setting.precision.eps
         self.rng = np.random.default_rng(seed)
         # One long stretch of noise, read from a new place each time, costs nothing to draw.
@@ -71,9 +73,8 @@ class FreeRun:
     def advance(self, batch: Sequence[Array]) -> Tensor:
         """One step of torch and of its twins. Returns torch's loss."""
         started = time.perf_counter()
-        loss = self.torch.backward(batch)
-        self.torch.clip()
-        self.torch.update()
+        self.due.append(batch)
+        loss = next(self.losses)
         self.seconds += time.perf_counter() - started
         for twin in self.twins:
             self._jostle(twin, batch)

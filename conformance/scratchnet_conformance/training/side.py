@@ -1,7 +1,7 @@
 """One torch copy of the model with its optimiser, bounded or plain."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from scratchnet.errors import require, require_known
 from scratchnet.ops import Array
+from scratchnet.plumbing.errors import require, require_known
 from scratchnet_reference import Twin
 
 from ..core.arrays import to_torch
@@ -93,6 +93,7 @@ class Side:
             group.update(options_of(variants))
         schedule = setting.scheduler or partial(twin.scheduler, steps=setting.steps)
         self.scheduler = None if FIXED_RATE in variants else schedule(optimizer)
+        self.plain = not (variants or setting.scheduler or setting.clip or self.several)
         self.limit, self.variants, self.loss = setting.clip, variants, torch.zeros(())
         if self.scheduler and EARLY_SCHEDULE in variants:
             self.scheduler.step()
@@ -154,3 +155,15 @@ class Side:
             self.scheduler.step(self.loss)
         elif self.scheduler and not (self.stepper.steps == 1 and LATE_SCHEDULE in self.variants):
             self.scheduler.step()
+
+    def train(self, batches: Iterable[Sequence[Array]], steps: int) -> Iterator[Tensor]:
+        """The twin's own loop, unless the check asks for something that it does not do."""
+        if self.plain and self.stepper.family:
+            twin = replace(self.twin, optimizer=lambda _: self.stepper.optimizer)
+            yield from twin.train(map(self.start, batches), steps)
+            return
+        for batch in batches:
+            loss = self.backward(batch)
+            self.clip()
+            self.update()
+            yield loss

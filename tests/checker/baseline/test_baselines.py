@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from scratchnet.storage import encode
+from scratchnet.plumbing.storage import encode
 from scratchnet_conformance.baseline.store import FILE_NAME
 from tests.conftest import ROOT, command
 
@@ -71,9 +71,9 @@ def test_recording_twice_gives_the_same_small_file(tmp_path):
 @pytest.mark.parametrize("where", ["ops.linear", "optimizers.cosine_decay"])
 def test_replay_catches_a_small_regression(where):
     planted = {
-        "ops.linear": "import scratchnet.network as n; f = n.linear_input_gradient; "
-        "n.linear_input_gradient = lambda *a: f(*a) * (1 + 1e-9)",
-        "optimizers.cosine_decay": "import scratchnet.learner as m; "
+        "ops.linear": "import scratchnet.ops as m; m.LINEAR = m.Op(m.linear, "
+        "lambda *a: ((found := m.linear_backward(*a))[0] * (1 + 1e-9), *found[1:]))",
+        "optimizers.cosine_decay": "import scratchnet.lesson as m; "
         "m.cosine_decay = lambda rate, *_: rate",
     }
     result = command("replay", STORED, before=f"{NO_TORCH}; {planted[where]}")

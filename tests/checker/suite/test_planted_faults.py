@@ -1,8 +1,10 @@
 """The shipped suite can fail: small errors planted in scratchnet itself are caught and located."""
 
+from itertools import product
+
 import pytest
 
-from scratchnet import learner, optimizers
+from scratchnet import lesson, optimizers
 from scratchnet.data.mnist import load_mnist
 from scratchnet.ops import Op
 from scratchnet_conformance.run import settings
@@ -13,7 +15,7 @@ from tests.conftest import failure
 
 each_size = pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-10), ("float32", 1e-3)])
 each_test = pytest.mark.parametrize("test", [whole.test_op, drawn.test_op], ids=["whole", "drawn"])
-GRADIENTS = [("linear", 1), ("linear", 2), *((name, 0) for name in OURS)]
+GRADIENTS = [*product(("linear", "conv2d"), (1, 2)), *((name, 0) for name in OURS)]
 
 
 @each_size
@@ -82,7 +84,7 @@ def test_a_wrong_schedule_is_caught(monkeypatch):
     def one_step_ahead(lr, step, steps):
         return optimizers.cosine_decay(lr, step + 1, steps)
 
-    monkeypatch.setattr(learner, "cosine_decay", one_step_ahead)
+    monkeypatch.setattr(lesson, "cosine_decay", one_step_ahead)
     report = failure(whole.test_trajectory, "mnist-small", "recipe", "float32", load_mnist())
     assert report.stage == "update"
 

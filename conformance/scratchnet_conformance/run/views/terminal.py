@@ -7,7 +7,7 @@ from rich.console import Console, Group
 from rich.text import Text
 
 from scratchnet.cli.output import STYLES, table
-from scratchnet.text import printable
+from scratchnet.plumbing.text import printable
 
 from . import wording
 

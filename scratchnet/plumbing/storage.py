@@ -10,8 +10,8 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
+from ..ops import Array
 from .errors import InputError, require
-from .ops import Array
 
 # One key holds the whole header, because safetensors writes several in no fixed order.
 HEADER_KEY = "scratchnet"

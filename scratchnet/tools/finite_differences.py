@@ -1,21 +1,22 @@
 """Checks backpropagation against centred finite differences of the loss itself."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import require, require_type
-from .learner import Learner, build_network
-from .ops import Array
-from .training import Run
+from ..layers import Layer
+from ..ops import Array
+from ..plumbing.errors import require, require_type
+from ..runs.training import Run
 
 STEPS = (1e-5, 1e-7)  # the second is for where the first crosses a kink
 RELATIVE = 1e-6
 ROUNDINGS = 20  # how many eps the loss itself may be off
 EVERY_ENTRY_UP_TO = 2000
 SAMPLED_ENTRIES, DIRECTIONS, EXAMPLES = 20, 8, 400
+IMAGES = 8  # for filters, which give each image thousands of kinks
 TOLERANCE = (
     f"{RELATIVE:g} of the slope, plus the difference's own error: its change from step h to 2h, "
     f"and {ROUNDINGS} eps of the loss over h (h = {STEPS[0]:g}, in float64)"
@@ -48,10 +49,10 @@ class GradientCheck:
         return "ok" in statuses and "wrong" not in statuses
 
 
-def _probes(learner: Learner, sampled: bool) -> Iterator[tuple[str, Array]]:
+def _probes(run: Run, sampled: bool) -> Iterator[tuple[str, Array]]:
     """Named unit directions in the space of all parameters."""
-    rng, size, start = np.random.default_rng(learner.recipe.seed), learner.network.flat.size, 0
-    for name, parameter in learner.network.parameters.items():
+    rng, size, start = np.random.default_rng(run.recipe.seed), run.network.flat.size, 0
+    for name, parameter in run.network.parameters.items():
         entries = np.arange(parameter.size)
         for entry in np.sort(rng.permutation(entries)[:SAMPLED_ENTRIES]) if sampled else entries:
             direction = np.zeros(size)
@@ -63,25 +64,28 @@ def _probes(learner: Learner, sampled: bool) -> Iterator[tuple[str, Array]]:
         yield f"direction[{number}]", direction / np.linalg.norm(direction)
 
 
+def _sides(layer: Layer, cache: Any) -> bytes:
+    """Which side of its kink each unit is on. A pool has one wherever two rivals tie."""
+    if layer.name == "max_pool2d":
+        return bytes((layer.op.backward(np.ones_like(cache.y), cache) > 0).tobytes())
+    return bytes((cache.y > 0).tobytes()) if layer.name in ("relu", "step") else b""
+
+
 @np.errstate(all="ignore")
 def gradcheck(run: Run) -> GradientCheck:
     require_type(run, Run, "gradcheck takes a run, such as prepare('xor')")
     require(run.recipe.rule == "backprop", "the perceptron rule is not a gradient of its loss")
-    recipe = replace(run.recipe, dtype="float64")
-    network = build_network(recipe, run.data.inputs, run.data.outputs)
-    network.load(run.network.parameters)
-    learner, centre = Learner(network, recipe, 1), network.flat.copy()
+    run = run.fork(dtype="float64")
+    lesson, network, centre = run.lesson, run.network, run.network.flat.copy()
     sampled = centre.size > EVERY_ENTRY_UP_TO
-    x, target = run.data.batch(slice(EXAMPLES // 10 if sampled else EXAMPLES), recipe)
-    learner.differentiate(x, target)
+    x, target = run.batch(slice(IMAGES if run.windows else EXAMPLES // 10 if sampled else EXAMPLES))
+    lesson.backward(x, target)
 
     def loss_at(parameters: Array) -> tuple[float, bytes]:
-        """With which side of its kink each unit is on."""
         network.flat[...] = parameters
         output, caches = network.forward(x)
-        kinked = (c for layer, c in zip(network.layers, caches) if layer.name in ("relu", "step"))
-        sides = b"".join((cache.y > 0).tobytes() for cache in kinked)
-        return float(learner.loss.forward(output, target)[0]) * recipe.descended_share, sides
+        sides = b"".join(map(_sides, network.layers, caches))
+        return float(lesson.loss.forward(output, target)[0]) * lesson.descended_share, sides
 
     def measure(name: str, direction: Array) -> Slope:
         backprop = float(network.flat_gradient @ direction)
@@ -95,4 +99,4 @@ def gradcheck(run: Run) -> GradientCheck:
                 return Slope(name, backprop, numeric, allowed, status)
         return Slope(name, backprop, numeric, float("nan"), "kink")
 
-    return GradientCheck([measure(*probe) for probe in _probes(learner, sampled)], sampled, len(x))
+    return GradientCheck([measure(*probe) for probe in _probes(run, sampled)], sampled, len(x))

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .ops import Array
-from .training import PREDICTION_ROWS, Run
+from ..ops import Array
+from ..runs.training import Run
 
 BLOWN_UP = 10  # times the first loss
 TOO_SHORT = 10  # steps, to call anything a stall
@@ -39,7 +39,7 @@ def _settled_at(by_epoch: Array, per_epoch: int) -> int:
 
 
 def _flat_layer(run: Run) -> str | None:
-    x, target = run.data.batch(slice(PREDICTION_ROWS), run.recipe)
+    x, target = run.batch(slice(run.prediction_rows))
     output, caches = run.network.forward(x)
     for index, (layer, cache) in enumerate(zip(run.network.layers, caches)):
         if layer.name in ("sigmoid", "tanh", "relu", "step") and run.recipe.rule == "backprop":
@@ -55,7 +55,7 @@ def _flat_layer(run: Run) -> str | None:
 
 @np.errstate(all="ignore")
 def diagnose(run: Run) -> Trouble | None:
-    losses, per_epoch = np.array(run.losses), run.data.steps_per_epoch(run.recipe)
+    losses, per_epoch = np.array(run.losses), run.steps_per_epoch
     lower = f"a lower rate than {run.recipe.lr:g}"
     if not len(losses):
         return None

@@ -1,16 +1,14 @@
 """One training step on one example, with every intermediate kept."""
 
-import copy
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import require, require_type
-from .learner import Learner
-from .ops import Array
-from .training import Run
+from ..ops import ACTIVATIONS, Array
+from ..plumbing.errors import require, require_type
+from ..runs.training import Run
 
 
 class LayerTrace(NamedTuple):
@@ -39,13 +37,12 @@ def trace(run: Run, example: int = 0) -> Trace:
     require_type(run, Run, "trace takes a run, such as prepare('xor')")
     count = len(run.data.train)
     require(0 <= example < count, f"the example must be from 0 to {count - 1}, not {example}")
-    x, target = run.data.batch(slice(example, example + 1), run.recipe)
-    old, new = run.network, copy.deepcopy(run.network)
-    learner = Learner(new, run.recipe, max(run.steps, 1))
-    loss, layers = float(learner.step(x, target)), []
-    for layer, stepped, signal in zip_longest(old.layers, new.layers, learner.signals):
+    (x, target), lesson = run.batch(slice(example, example + 1)), run.fork().lesson
+    loss, layers = float(next(lesson.train([(x, target)], max(run.steps, 1)))), []
+    old, new = run.network, lesson.network
+    for layer, stepped, signal in zip_longest(old.layers, new.layers, new.signals):
         y, cache = layer.op.forward(x, *layer.parameters)
-        elementwise = not layer.parameters and "softmax" not in layer.name
+        elementwise = layer.name in ACTIVATIONS and "softmax" not in layer.name
         slope = layer.op.backward(np.ones_like(y), cache)[0] if elementwise else None
         weights = layer.parameters, stepped.gradients, stepped.parameters
         signal = None if signal is None else signal[0]

@@ -1,30 +1,35 @@
-"""The training loop, and the record that it leaves."""
+"""A lesson on its data, and the record that training it leaves."""
 
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.examples import Batch, Data, Examples
+from ..layers import Layer
+from ..lesson import Lesson
+from ..network import Network
+from ..ops import Array
+from ..plumbing.errors import require, require_type
+from ..plumbing.threads import one_thread
+from ..tools.separability import Separability, separability
 from .checkpoint import load_checkpoint
-from .data.examples import Batch, Data, Examples
-from .errors import require, require_type
-from .learner import Learner, build_network, initialise
-from .milestones import Milestone, milestone
-from .network import Network
-from .ops import Array
+from .lessons import layers_of, lesson_of, suits
+from .options import Milestone, milestone
 from .recipe import Recipe
-from .separability import Separability, separability
-from .threads import one_thread
 
 MAX_STEPS = 100_000_000
 EVERY_EPOCH_UP_TO, SNAPSHOTS = 300, 50  # a longer run is evaluated at that many epochs
 PREDICTION_ROWS = 2000
+# Elements of the windows that convolutions keep: at most for one batch, and for one prediction.
+MAX_WINDOWS, PREDICTION_WINDOWS = 500_000_000, 3_000_000
 # In multiply-adds per pass. Below this range BLAS stays on one thread by itself.
 ONE_THREAD_WORK = range(250_000, 20_000_000)
 
@@ -40,12 +45,12 @@ class Snapshot(NamedTuple):
 
 @dataclass
 class Run:
-    """A network with its recipe and data; `fit` trains it and fills in the record."""
+    """A lesson with its recipe and data; `fit` trains it and fills in the record."""
 
     name: str
     recipe: Recipe
     data: Data
-    network: Network
+    lesson: Lesson
     rng: np.random.Generator
     separability: Separability | None = None
     losses: list[float] = field(default_factory=list)  # one per step
@@ -54,8 +59,32 @@ class Run:
     train_seconds: float = 0.0
 
     @property
+    def network(self) -> Network:
+        return self.lesson.network
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.recipe.batch_size or len(self.data.train), len(self.data.train))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.data.train) // self.batch_size)
+
+    @property
     def steps(self) -> int:
-        return self.recipe.epochs * self.data.steps_per_epoch(self.recipe)
+        return self.recipe.epochs * self.steps_per_epoch
+
+    @cached_property
+    def windows(self) -> int:
+        """The elements that convolutions keep for each example, which outweigh all else."""
+        if not self.recipe.kernel:
+            return 0
+        caches = self.network.forward(self.batch(slice(1))[0])[1]
+        return sum(cache.windows.size for cache in caches if hasattr(cache, "windows"))
+
+    @property
+    def prediction_rows(self) -> int:
+        return min(PREDICTION_WINDOWS // (self.windows or 1) or 1, PREDICTION_ROWS)
 
     @property
     def hopeless(self) -> bool:
@@ -65,20 +94,34 @@ class Run:
 
     def threads(self) -> AbstractContextManager[Any]:
         """Splitting small products between cores costs more in moved memory than it saves."""
-        work = self.network.flat.size * (self.recipe.batch_size or len(self.data.train))
+        work = self.network.flat.size * self.batch_size
         return one_thread() if work in ONE_THREAD_WORK else nullcontext()
 
-    def learner(self) -> Learner:
-        return Learner(self.network, self.recipe, max(self.steps, 1))
+    def fork(self, copies: tuple[int, ...] = (), **changes: Any) -> "Run":
+        """A run of its own from these weights, under changes that leave the layers as they are."""
+        recipe = replace(self.recipe, **changes)
+        lesson = lesson_of(recipe, self.data, self.network.layers, copies)
+        for name, parameter in lesson.network.parameters.items():
+            parameter[...] = self.network.parameters[name]
+        return Run(self.name, recipe, self.data, lesson, self.rng, self.separability)
+
+    def batch(self, rows: slice) -> Batch:
+        return self.data.batch(rows, self.recipe.dtype, self.recipe.takes_labels)
 
     def batches(self) -> Iterator[Batch]:
-        return self.data.batches(self.recipe, self.rng)
+        recipe = self.recipe
+        return self.data.batches(
+            self.batch_size, recipe.epochs, self.rng, recipe.dtype, recipe.takes_labels
+        )
 
+    def blocks(self, examples: Examples) -> Iterator[Array]:
+        """Their inputs, as many at a time as are predicted together."""
+        for start in range(0, len(examples), rows := self.prediction_rows):
+            yield examples.inputs(slice(start, start + rows), self.recipe.dtype)
+
+    @np.errstate(all="ignore")
     def outputs(self, examples: Examples) -> Array:
-        starts = range(0, len(examples), PREDICTION_ROWS)
-        blocks = (examples.inputs(slice(i, i + PREDICTION_ROWS), self.recipe.dtype) for i in starts)
-        with np.errstate(all="ignore"):
-            return np.concatenate([self.network.forward(x)[0] for x in blocks], axis=-2)
+        return np.concatenate([self.network.forward(x)[0] for x in self.blocks(examples)], axis=-2)
 
     def classes(self, outputs: Array) -> Array:
         """The class that each row of outputs stands for."""
@@ -96,8 +139,7 @@ class Run:
         self.snapshots.append(Snapshot(epoch, loss, *accuracies))
 
     def _epoch_loss(self) -> float:
-        size = min(self.recipe.batch_size or math.inf, len(self.data.train))
-        shares = np.diff([*range(0, len(self.data.train), int(size)), len(self.data.train)])
+        shares = np.diff([*range(0, len(self.data.train), self.batch_size), len(self.data.train)])
         return float(np.average(self.losses[-len(shares) :], weights=shares))
 
     def _finished_early(self) -> bool:
@@ -107,18 +149,17 @@ class Run:
 
     @np.errstate(all="ignore")  # a diverging run is reported, not warned about
     def fit(self, progress: Progress | None = None) -> "Run":
-        learner, batches, epochs = self.learner(), self.batches(), self.recipe.epochs
-        per_epoch, single = self.data.steps_per_epoch(self.recipe), self.network.flat.size == 1
+        losses, epochs = self.lesson.train(self.batches(), self.steps), self.recipe.epochs
+        per_epoch, single = self.steps_per_epoch, self.network.flat.size == 1
         self.path = self.network.flat.tolist() if single else []
         if not epochs:
-            x, target = self.data.batch(slice(PREDICTION_ROWS), self.recipe)
-            self._snapshot(0, float(learner.differentiate(x, target)))
+            self._snapshot(0, float(self.lesson.backward(*self.batch(slice(self.prediction_rows)))))
         done, count = 0, epochs if epochs <= EVERY_EPOCH_UP_TO else SNAPSHOTS
         for epoch in np.linspace(1, epochs, count).round().astype(int):
             started = time.perf_counter()
             with self.threads():
-                for x, target in islice(batches, (epoch - done) * per_epoch):
-                    self.losses.append(float(learner.step(x, target)))
+                for loss in islice(losses, (epoch - done) * per_epoch):
+                    self.losses.append(float(loss))
                     if single:
                         self.path.append(self.network.flat.item())
             self.train_seconds += time.perf_counter() - started
@@ -137,15 +178,22 @@ def labels_of(examples: Examples) -> Array:
     return np.asarray(y.argmax(axis=1)) if y.shape[1] > 1 else (y[:, 0] > 0.5).astype(int)
 
 
-def _start(name: str, recipe: Recipe, data: Data, rng: np.random.Generator) -> Run:
+def _start(
+    name: str, recipe: Recipe, data: Data, layers: list[Layer], rng: np.random.Generator
+) -> Run:
     targets = data.train.y
     require(
         recipe.regression or targets.ndim == 1 or (targets.min() >= 0 and targets.max() <= 1),
         "targets must lie in [0, 1] unless the recipe is a regression",
     )
-    run = Run(name, recipe, data, build_network(recipe, data.inputs, data.outputs), rng)
+    run = Run(name, recipe, data, lesson_of(recipe, data, layers), rng)
     require(run.steps <= MAX_STEPS, f"{run.steps:,} steps; the limit is {MAX_STEPS:,}")
-    initialise(run.network, recipe, rng)
+    most = MAX_WINDOWS // (run.windows or 1)
+    require(
+        not run.windows or run.batch_size <= most,
+        f"a batch of {run.batch_size:,} images; with these filters the limit is {most:,}",
+    )
+    run.lesson.initialise(rng)
     return run
 
 
@@ -157,8 +205,10 @@ def prepare(
     require(not by_hand, "first weights or a first bias have no effect: the checkpoint has its own")
     chosen = milestone(lesson, **changes) if isinstance(lesson, str) else lesson
     rng = np.random.default_rng(chosen.recipe.seed)
-    run = _start(chosen.name, chosen.recipe, chosen.data(rng), rng)
-    if chosen.source == "table":
+    own, recipe, data = chosen.lesson, chosen.recipe, chosen.data(rng)
+    layers = own.network.layers if suits(own, recipe, data) else layers_of(recipe, data)
+    run = _start(chosen.name, recipe, data, layers, rng)
+    if "table" in chosen.settings:
         run.separability = separability(chosen.settings["table"])
     if load is not None:
         load_checkpoint(load, run.network)
@@ -169,7 +219,9 @@ def prepare_own(data: Data, recipe: Recipe) -> Run:
     """The same for your own arrays and layer sizes."""
     require_type(data, Data, "prepare_own takes data from from_arrays or load_mnist")
     require_type(recipe, Recipe, "prepare_own takes a Recipe")
-    return _start("custom", recipe, data, np.random.default_rng(recipe.seed))
+    return _start(
+        "custom", recipe, data, layers_of(recipe, data), np.random.default_rng(recipe.seed)
+    )
 
 
 def train(name: str, **changes: Any) -> Run:

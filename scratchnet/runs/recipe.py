@@ -1,14 +1,14 @@
-"""Everything that decides a training run except its data."""
+"""A lesson as flat options, any of which a command or a caller may change."""
 
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from .errors import require, require_known, require_type
-from .losses import LOSSES
-from .ops import ACTIVATIONS
-from .optimizers import OPTIMIZERS
+from ..losses import LOSSES
+from ..ops import ACTIVATIONS
+from ..optimizers import OPTIMIZERS
+from ..plumbing.errors import require, require_known, require_type
 
 MAX_DEPTH = 100
 CHOICES = {
@@ -44,6 +44,7 @@ class Recipe:
     first_bias: float | None = None
     descended_share: float = 1.0  # the delta rule descends half the squared error
     loss_offset: float = 0.0
+    kernel: int | None = None  # makes each hidden layer so many filters of this side, then a pool
 
     def __post_init__(self) -> None:
         require_type(self.hidden, (tuple, list), "hidden takes a tuple of widths, such as (4,)")
@@ -60,6 +61,7 @@ class Recipe:
         counts = [("a hidden width", width, 1) for width in self.hidden]
         counts += [("epochs", self.epochs, 0), ("the seed", self.seed, 0)]
         counts += [] if self.batch_size is None else [("the batch size", self.batch_size, 1)]
+        counts += [] if self.kernel is None else [("the kernel", self.kernel, 1)]
         for what, count, least in counts:
             require(
                 isinstance(count, Integral) and count >= least,
@@ -70,6 +72,11 @@ class Recipe:
         require(
             self.optimizer == "sgd" or not (self.momentum or self.nesterov),
             f"momentum and Nesterov belong to sgd, not to {self.optimizer}",
+        )
+        require(self.hidden or not self.kernel, "with a kernel, hidden says how many filters")
+        require(
+            not (self.kernel and "softmax" in self.activation),
+            f"{self.activation} runs along rows of features, and does not go between filters",
         )
         require(self.momentum or not self.nesterov, "Nesterov needs a momentum above 0")
         require(
@@ -87,6 +94,10 @@ class Recipe:
         if self.rule == "perceptron":
             return "step"
         return "sigmoid" if self.loss in ("mse", "bce") and not self.regression else "identity"
+
+    @property
+    def takes_labels(self) -> bool:
+        return self.loss == "cross-entropy"
 
     @property
     def hyper(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from itertools import combinations, product
 
 import numpy as np
 
-from .data.synthetic import CORNERS, truth_table
+from ..data.synthetic import CORNERS, truth_table
 
 
 @dataclass(frozen=True)

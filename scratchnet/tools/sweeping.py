@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .errors import require
+from ..plumbing.errors import require
+from ..runs.lessons import layers_of, lesson_of
+from ..runs.options import milestone, takes_images
+from ..runs.training import Progress, Run, prepare
 from .health import solved
-from .learner import build_network
-from .milestones import milestone
-from .ops import Array
-from .training import Progress, Run, prepare
 
 MAX_RUNS = 100_000
 CURVE_POINTS = 200
@@ -45,16 +44,11 @@ def _alone(run: Run) -> Outcome:
 def _side_by_side(runs: list[Run]) -> Iterator[Outcome]:
     """The seeds become a leading axis, and go through the same ops in one pass."""
     first = runs[0]
-    network = build_network(first.recipe, first.data.inputs, first.data.outputs, (len(runs),))
+    network = (together := first.fork(copies=(len(runs),))).network
     network.load({k: np.stack([r.network.parameters[k] for r in runs]) for k in network.parameters})
-    together = replace(first, network=network)
-    learner, batches = together.learner(), together.batches()
+    losses = together.lesson.train(together.batches(), together.steps)
     epochs = np.unique(np.geomspace(1, first.steps, CURVE_POINTS).round().astype(int)).tolist()
-    curves: list[Array] = []
-    for count in np.diff([0, *epochs]):
-        for x, target in islice(batches, count):
-            loss = learner.step(x, target)
-        curves.append(loss)
+    curves = [next(islice(losses, count - 1, None)) for count in np.diff([0, *epochs])]
     accuracies, successes = together.accuracy(first.data.train), solved(together)
     for run, curve, accuracy, success in zip(runs, np.transpose(curves), accuracies, successes):
         yield _outcome(run, float(curve[-1]), accuracy, None, success, epochs, curve.tolist())
@@ -78,14 +72,15 @@ def sweep(
     shapes = [(width,) * depth for width in widths]
     base = prepare(name, load, **changes | ({"hidden": shapes[0]} if shapes else {}))
     recipe, data = base.recipe, base.data
-    if "data" in milestone(name).settings:
+    if takes_images(name):
         changes["data"] = data  # read once
     require(recipe.epochs, "a sweep needs at least one epoch")
     grid = list(product(rates or [recipe.lr], shapes or [recipe.hidden]))
-    stackable = base.separability and data.steps_per_epoch(recipe) == 1 and seeds > 1
+    stackable = base.separability and base.steps_per_epoch == 1 and seeds > 1
     copies = (seeds,) if stackable else ()
     for lr, hidden in grid:  # refuse a bad point before the first run, not after the last
-        build_network(replace(recipe, lr=lr, hidden=hidden), data.inputs, data.outputs, copies)
+        point = replace(recipe, lr=lr, hidden=hidden)
+        lesson_of(point, data, layers_of(point, data), copies)
     outcomes: list[Outcome] = []
     for lr, hidden in grid:
         changes.update(lr=lr, hidden=hidden)

@@ -1,0 +1,1 @@
+"""Errors, files and threads. Nothing here is about networks."""

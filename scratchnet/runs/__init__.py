@@ -1,0 +1,1 @@
+"""From a milestone and its options to a trained network, its record and its checkpoint."""

@@ -1,0 +1,1 @@
+"""Ways to look at a run: trace, gradcheck, sweep, and why it went wrong."""
