@@ -202,7 +202,8 @@ class TrainingCheck(LiveCheck):
             report.notes.append(f"the same numbers would follow if {other}.")
 
     def plan(self) -> Plan:
-        sizes = ", ".join(map(str, sorted({*self.source.space["batch_size"]})))  # type: ignore[misc]
+        drawn: Any = self.source.space["batch_size"]
+        sizes = ", ".join(map(str, sorted({*drawn, *(c["batch_size"] for c in self.corners)})))
         longest = max(corner.get("steps", 0) for corner in self.corners)
         return Plan((), self.space, lambda: [f"batches of {sizes}; a run of {longest:,} steps"])
 

@@ -28,7 +28,7 @@ from ..engine.check import Space
 from ..ops.posing import require_small_enough
 from .side import applied
 
-SHORT_RUN = 10
+SHORT_RUN, SMALL_BATCHES = 10, (1, 2, 3, 7)
 LARGE_NETWORK = 10_000  # parameters; its long run is shorter
 # Changing these leaves the milestone's own twin in force.
 OUTSIDE_THE_TWIN = "lr seed dtype epochs batch_size spread weights first_bias".split()  # noqa: SIM905
@@ -79,14 +79,18 @@ class FromMilestone:
         if self.images:
             self.options["data"] = self.first.data  # read once
         self.runs = call.profile.training_runs
+        self.own_batch = self.first.recipe.batch_size or len(self.first.data.train)
+        # Under filters one image costs as much as a whole batch does in a dense network.
+        self.dear = bool(self.first.windows) and not call.profile.deep
 
     @property
     def space(self) -> dict[str, Sequence[Any]]:
-        rows, own = len(self.first.data.train), self.first.recipe.batch_size
-        sizes = [size for size in (1, 2, 3, 7, 64) if size < rows] + [own or rows]
+        rows, own = len(self.first.data.train), self.own_batch
+        sizes = [size for size in SMALL_BATCHES if size < rows]
+        sizes += [] if self.dear else [64] * (rows > 64) + [own]
         return {
-            "steps": (SHORT_RUN,),
-            "batch_size": [own or rows] if "batch_size" in self.options else sizes,
+            "steps": (SHORT_RUN // 2 if self.dear else SHORT_RUN,),
+            "batch_size": [own] if "batch_size" in self.options else sizes or [own],
             "rate": (1.0, 0.1, 0.5, 2.0)
             if self.takes_rate and "lr" not in self.options
             else (1.0,),
@@ -97,7 +101,7 @@ class FromMilestone:
         """A short run that ends in a short batch, and the long run of the recipe itself."""
         profile = self.call.profile
         large = self.first.network.flat.size > LARGE_NETWORK
-        steps = profile.long_run // 5 if large else profile.long_run
+        steps = profile.long_run // (10 if self.dear else 5 if large else 1)
         whole_epoch = profile.deep and bool(self.images)
         sizes = self.space["batch_size"]
         return [
@@ -108,6 +112,7 @@ class FromMilestone:
                 "steps": self.first.steps_per_epoch if whole_epoch else steps,
                 "all rows": whole_epoch,
             },
+            *[{"batch_size": self.own_batch, "steps": 2}] * (self.own_batch not in sizes),
         ]
 
     def _run(self, choices: Choices) -> Run:
