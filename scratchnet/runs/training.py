@@ -95,7 +95,7 @@ class Run:
     def threads(self) -> AbstractContextManager[Any]:
         """Splitting small products between cores costs more in moved memory than it saves."""
         work = self.network.flat.size * self.batch_size
-        return one_thread() if work in ONE_THREAD_WORK else nullcontext()
+        return one_thread() if work in ONE_THREAD_WORK and not self.windows else nullcontext()
 
     def fork(self, copies: tuple[int, ...] = (), **changes: Any) -> "Run":
         """A run of its own from these weights, under changes that leave the layers as they are."""
