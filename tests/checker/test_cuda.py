@@ -1,12 +1,15 @@
 """The CUDA path. `make test-cuda` runs these on a machine with a GPU."""
 
 import importlib
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scratchnet import InputError, ops, prepare
 from scratchnet_conformance import check_autograd, check_op, check_training
@@ -181,8 +184,45 @@ check_autograd(kernel, like=torch.tanh, shapes="(n)", device="cuda")
     assert "The device is lost" in (text := python("-c", program).err) and "(33,)" in text
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("name", ["linear", "conv2d", "layer_norm", "scaled_dot_product_attention"])
-def test_torchs_fused_kernels_pass_in_half_precision(name, dtype):
-    heads = {"shapes": "(n,2,l,16),(n,2,s,16),(n,2,s,16)"} if "attention" in name else {}
-    assert check_autograd(with_options(name), name, dtype=dtype, device="cuda", **heads).passed
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["linear", "matmul", "layer_norm", "softmax", "embedding"])
+def test_cublas_and_torchs_own_kernels_pass(name, dtype):
+    assert check_autograd(with_options(name), name, dtype=dtype, device="cuda").passed
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["conv2d", "batch_norm"])
+def test_cudnn_passes(name, dtype):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert check_autograd(with_options(name), name, dtype=dtype, device="cuda").passed
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_cudnns_lstm_passes(dtype):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        lstms = nn.LSTM(8, 16), nn.LSTM(8, 16)
+        assert check_autograd(*lstms, shapes="(4,n,8)", dtype=dtype, device="cuda").passed
+
+
+def test_cudnns_default_tf32_is_named():
+    like, call = (
+        partial(F.conv2d, padding=1),
+        {"shapes": "(n,32,8,8),(32,32,3,3)", "device": "cuda"},
+    )
+    assert failure(check_autograd, like, like, **call).accept == ["tf32"]
+    assert check_autograd(like, like, accept="tf32", seed=1, **call).passed
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [*product(["FLASH", "CUDNN", "EFFICIENT"], DTYPES[1:]), ("EFFICIENT", "float32")],
+)
+def test_fused_attention_passes(backend, dtype):
+    def attention(query, key, value, is_causal=False):
+        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):  # or it raises
+            inputs = (x.clone(memory_format=torch.contiguous_format) for x in (query, key, value))
+            return F.scaled_dot_product_attention(*inputs, is_causal=is_causal)
+
+    shapes = "(n,2,l+1,64),(n,2,l+1,64),(n,2,l+1,64)"
+    like = "scaled_dot_product_attention"
+    assert check_autograd(attention, like, shapes=shapes, dtype=dtype, device="cuda").passed
