@@ -29,7 +29,8 @@ MAX_STEPS = 100_000_000
 EVERY_EPOCH_UP_TO, SNAPSHOTS = 300, 50  # a longer run is evaluated at that many epochs
 PREDICTION_ROWS = 2000
 # Elements of the windows that convolutions keep: at most for one batch, and for one prediction.
-MAX_WINDOWS, PREDICTION_WINDOWS = 500_000_000, 3_000_000
+MAX_WINDOWS, PREDICTION_WINDOWS = 500_000_000, 6_000_000
+SCORED_MEANWHILE = 5000  # training images; scoring all under filters takes half an epoch
 # In multiply-adds per pass. Below this range BLAS stays on one thread by itself.
 ONE_THREAD_WORK = range(250_000, 20_000_000)
 
@@ -135,7 +136,11 @@ class Run:
         return (self.classes(self.outputs(examples)) == labels_of(examples)).mean(axis=-1).tolist()
 
     def _snapshot(self, epoch: int, loss: float) -> None:
-        accuracies = self.accuracy(self.data.train), self.accuracy(self.data.test)
+        train = self.data.train
+        if self.windows and epoch < self.recipe.epochs:
+            some = slice(None, None, -(-len(train) // SCORED_MEANWHILE))
+            train = replace(train, x=train.x[some], y=train.y[some])
+        accuracies = self.accuracy(train), self.accuracy(self.data.test)
         self.snapshots.append(Snapshot(epoch, loss, *accuracies))
 
     def _epoch_loss(self) -> float:
