@@ -58,6 +58,15 @@ def test_example_scripts(name):
     assert python(ROOT / "examples" / f"{name}.py").out.startswith("PASS")
 
 
+def test_the_code_that_is_quoted_is_the_code_that_runs():
+    files = [*ROOT.glob("scratchnet/**/*.py"), *ROOT.glob("reference/*/*.py")]
+    source = re.sub(r"(?m)^ +", "", "".join(file.read_text() for file in files))
+    quoted = "".join(blocks(ROOT / "docs" / "lessons.md", "py")).split("def ")[1:]
+    assert len(quoted) == 6
+    for function in quoted:
+        assert re.sub(r"(?m)^ +", "", function).strip() in source
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from pytest import approx
 
 import scratchnet
 from scratchnet import Recipe, diagnose, separability, sweep, train
+from scratchnet.layers import Linear, ReLU, Sigmoid, Tanh
 from scratchnet.losses import LOSSES
+from scratchnet.milestones import MILESTONES
 from scratchnet.tools.health import solved
 from scratchnet_conformance import check_op
 from tests.conftest import each
@@ -95,6 +98,30 @@ def test_full_mnist(mnist, name, parameters, least, seed):
     run = train(name, data=mnist, seed=seed)
     assert run.network.flat.size == parameters
     assert run.snapshots[-1].test_accuracy >= least
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", UNSEEN_SEEDS)
+def test_filters_reach_99_percent(mnist, seed):
+    assert train("mnist-conv", data=mnist, seed=seed).snapshots[-1].test_accuracy >= 0.99
+
+
+@pytest.mark.parametrize("name", MILESTONES)
+def test_a_milestone_trains_as_its_file_says(name):
+    """The options are read off the lesson and put back, and nothing may be lost on the way."""
+    run, own = scratchnet.prepare(name), MILESTONES[name]()
+    own.network.load(run.network.parameters)
+    batches = [run.batch(slice(3))] * 3
+    assert [*own.train(batches, 3)] == [*run.lesson.train(batches, 3)]
+    assert [own.network.flat.tolist(), own.epochs] == [run.network.flat.tolist(), run.recipe.epochs]
+
+
+def test_layers_that_no_option_spells_are_kept(monkeypatch):
+    mixed = scratchnet.Network(Linear(2, 3), Tanh(), Linear(3, 3), ReLU(), Linear(3, 1), Sigmoid())
+    lesson = replace(MILESTONES["xor"](), network=mixed)
+    monkeypatch.setitem(MILESTONES, "xor", lambda: lesson)
+    layers = scratchnet.prepare("xor", lr=1).network.layers
+    assert [layer.name for layer in layers[1::2]] == ["tanh", "relu", "sigmoid"]
 
 
 @pytest.mark.thorough

@@ -55,6 +55,8 @@ def test_the_stored_baseline_replays_without_torch_on_any_blas_kernel(env):
 def test_the_stored_baselines_of_later_versions_replay(name):
     result = command("replay", STORED.with_name(name), "--json", before=NO_TORCH)
     assert result.status == 0 and result.json["counts"]["passed"] > 70
+    assert "mnist-conv" not in [row["name"] for row in result.json["rows"]]
+    assert "mnist-conv and its ops: not checked" in "".join(result.json["notes"])
 
 
 @pytest.mark.thorough
@@ -65,7 +67,13 @@ def test_recording_twice_gives_the_same_small_file(tmp_path):
     first, second = ((tmp_path / name / FILE_NAME).read_bytes() for name in "ab")
     assert first == second and len(first) < 5_000_000
     assert (tmp_path / "b" / "notes.txt").read_text() == "mine"
-    assert command("replay", tmp_path / "a").status == 0
+    facts = command("replay", tmp_path / "a", "--json", before=NO_TORCH).json
+    assert facts["passed"] and "mnist-conv" in [row["name"] for row in facts["rows"]]
+    planted = (
+        "import scratchnet.convolution as m; m.FLATTEN = m.Op(m.flatten, "
+        "lambda *a: m.flatten_backward(*a) * (1 + 1e-6))"
+    )
+    assert "FAULT  mnist-conv" in command("replay", tmp_path / "a", before=planted).out
 
 
 @pytest.mark.parametrize("where", ["ops.linear", "optimizers.cosine_decay"])

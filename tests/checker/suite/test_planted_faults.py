@@ -2,9 +2,10 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 
-from scratchnet import lesson, optimizers
+from scratchnet import convolution, lesson, optimizers
 from scratchnet.data.mnist import load_mnist
 from scratchnet.ops import Op
 from scratchnet_conformance.run import settings
@@ -87,6 +88,39 @@ def test_a_wrong_schedule_is_caught(monkeypatch):
     monkeypatch.setattr(lesson, "cosine_decay", one_step_ahead)
     report = failure(whole.test_trajectory, "mnist-small", "recipe", "float32", load_mnist())
     assert report.stage == "update"
+
+
+def flipped_kernel(upstream, cache):
+    flipped = cache._replace(weight=cache.weight[..., ::-1, ::-1])
+    return convolution.conv2d_backward(upstream, flipped)
+
+
+def to_every_tied_maximum(upstream, cache):
+    def spread(pooled):
+        return pooled.repeat(cache.size, -1).repeat(cache.size, -2)
+
+    return spread(upstream) * (spread(cache.y) == cache.x)
+
+
+def in_another_order(upstream, cache):
+    return np.reshape(upstream, cache.shape, order="F")
+
+
+# By op: a faulty backward, and its places in the network.
+UNDER_FILTERS = {
+    "MAX_POOL2D": (to_every_tied_maximum, {"2", "5"}),
+    "CONV2D": (flipped_kernel, {"3"}),
+    "FLATTEN": (in_another_order, {"6"}),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", UNDER_FILTERS)
+def test_a_fault_under_filters_is_located_on_real_digits(monkeypatch, name):
+    backward, places = UNDER_FILTERS[name]
+    monkeypatch.setattr(convolution, name, Op(getattr(convolution, name).forward, backward))
+    report = failure(whole.test_trajectory, "mnist-conv", "recipe", "float64", load_mnist())
+    assert (report.verdict, report.stage) == ("fault", "backward") and places & {*report.layers}
 
 
 @pytest.mark.parametrize(("name", "way"), [("xor", "adam"), ("mnist", "recipe")])
