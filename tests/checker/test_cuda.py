@@ -205,10 +205,8 @@ def test_cudnns_lstm_passes(dtype):
 
 
 def test_cudnns_default_tf32_is_named():
-    like, call = (
-        partial(F.conv2d, padding=1),
-        {"shapes": "(n,32,8,8),(32,32,3,3)", "device": "cuda"},
-    )
+    like = partial(F.conv2d, padding=1)
+    call = {"shapes": "(n,32,8,8),(32,32,3,3)", "device": "cuda"}
     assert failure(check_autograd, like, like, **call).accept == ["tf32"]
     assert check_autograd(like, like, accept="tf32", seed=1, **call).passed
 

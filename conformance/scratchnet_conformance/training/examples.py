@@ -45,9 +45,8 @@ def _shapes(network: Network) -> list[Any]:
 def twin_of(run: Run) -> Twin:
     recipe, network, base = run.recipe, run.network, milestone(run.name)
     unchanged = {name: getattr(base.recipe, name) for name in OUTSIDE_THE_TWIN}
-    if replace(recipe, **unchanged) == base.recipe and _shapes(base.lesson.network) == _shapes(
-        network
-    ):
+    fits = _shapes(base.lesson.network) == _shapes(network)
+    if fits and replace(recipe, **unchanged) == base.recipe:
         twin = TWINS[run.name]()
         other_rate = partial(twin.optimizer, lr=recipe.lr)
         return twin if recipe.lr == base.recipe.lr else replace(twin, optimizer=other_rate)
