@@ -17,7 +17,7 @@ ONE_OF_EACH = {
 
 
 @pytest.mark.parametrize(
-    "entry", each(ENTRIES, 32, [*ONE_OF_EACH.values()]), ids=lambda entry: entry.name
+    "entry", each(ENTRIES, 128, [*ONE_OF_EACH.values()]), ids=lambda entry: entry.name
 )
 def test_verdict_and_cause(entry):
     report = check(entry)

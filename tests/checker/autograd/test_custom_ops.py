@@ -33,7 +33,7 @@ MISSED = {
 }
 
 
-@pytest.mark.parametrize("run", each(RUNS, 299, ALWAYS), ids=lambda run: f"{run[0].name}-{run[1]}")
+@pytest.mark.parametrize("run", each(RUNS, 599, ALWAYS), ids=lambda run: f"{run[0].name}-{run[1]}")
 def test_verdict(run):
     sample, dtype = run
     report = check(sample, dtype)

@@ -40,7 +40,7 @@ def attention(times=1.0):
     ("make", "like", "times"),
     [
         (lambda times: product(times=times), "matmul", 1.0001),
-        (attention, F.scaled_dot_product_attention, 1.05),
+        pytest.param(attention, F.scaled_dot_product_attention, 1.05, marks=pytest.mark.thorough),
     ],
 )
 def test_tf32(make, like, times):

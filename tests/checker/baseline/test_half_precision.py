@@ -55,6 +55,7 @@ def test_numpy_code_replays_without_torch(pytester, monkeypatch, run):
     result.stdout.fnmatch_lines(["*tanh (bfloat16): grad x is 1.01* times torch's, on average*"])
 
 
+@pytest.mark.thorough
 def test_torch_code_replays_with_its_ways_of_calling(pytester, monkeypatch, run):
     pytester.makepyfile(test_mine=TORCH)
     run("record").assert_outcomes(passed=2)

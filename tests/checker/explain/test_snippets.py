@@ -19,7 +19,7 @@ def test_snippets_need_nothing_but_pasting():
 
 
 @pytest.mark.parametrize(
-    "entry", each([e for e in load() if e.verdict == "fault"][2::6], 6), ids=lambda e: e.name
+    "entry", each([e for e in load() if e.verdict == "fault"][2::6], 12), ids=lambda e: e.name
 )
 def test_snippets_reproduce(entry):
     call, report = entry.build(), check(entry)

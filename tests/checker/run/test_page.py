@@ -31,8 +31,17 @@ def pages(tmp_path_factory):
     python(
         "-m", "pytest", "--scratchnet-report=fault.html", cwd=folder, env={"PYTHONPATH": str(ROOT)}
     )
-    command("verify", "xor", "--profile", "quick", "--report", folder / "verify.html")
-    command("compare", "ball", "--report", folder / "compare.html")
+    command(
+        "verify",
+        "xor",
+        "--profile",
+        "quick",
+        "--dtype",
+        "float64",
+        "--report",
+        folder / "verify.html",
+    )
+    command("compare", "ball", "--epochs", 30, "--report", folder / "compare.html")
     return folder
 
 

@@ -118,6 +118,7 @@ def test_both_sides_reach_the_mnist_goal(cli, mnist_folder):
     assert min(facts[side]["accuracy"] for side in ("numpy", "torch")) >= 0.981
 
 
+@pytest.mark.thorough
 def test_hypothesis_options_work_on_the_shipped_suite(tmp_path):
     def run(seed):
         words = ("--pyargs", "scratchnet_conformance.suite", "-k", "test_op and float64-tanh")

@@ -15,13 +15,24 @@ from scratchnet_conformance.suite.wiring import OURS
 from tests.conftest import failure
 
 each_size = pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-10), ("float32", 1e-3)])
-each_test = pytest.mark.parametrize("test", [whole.test_op, drawn.test_op], ids=["whole", "drawn"])
+each_test_and_size = pytest.mark.parametrize(
+    ("test", "dtype", "error"),
+    [
+        pytest.param(whole.test_op, "float32", 1e-3, id="whole-float32"),
+        pytest.param(drawn.test_op, "float64", 1e-10, id="drawn-float64"),
+        pytest.param(
+            whole.test_op, "float64", 1e-10, id="whole-float64", marks=pytest.mark.thorough
+        ),
+        pytest.param(
+            drawn.test_op, "float32", 1e-3, id="drawn-float32", marks=pytest.mark.thorough
+        ),
+    ],
+)
 GRADIENTS = [*product(("linear", "conv2d"), (1, 2)), *((name, 0) for name in OURS)]
 
 
-@each_size
+@each_test_and_size
 @pytest.mark.parametrize("name", OURS)
-@each_test
 def test_in_each_output(monkeypatch, test, name, dtype, error):
     forward, backward = OURS[name]
 
@@ -34,9 +45,8 @@ def test_in_each_output(monkeypatch, test, name, dtype, error):
     assert [t.name for t in report.tensors if t.status == "wrong"] == ["output"]
 
 
-@each_size
+@each_test_and_size
 @pytest.mark.parametrize(("name", "index"), GRADIENTS)
-@each_test
 def test_in_each_gradient(monkeypatch, test, name, index, dtype, error):
     forward, backward = OURS[name]
 

@@ -21,7 +21,7 @@ def gpt_failure(dtype="float64"):
     [
         ("h.1.ln_1", "backward", "float64", 1e-10, "h.1.ln_1"),
         ("h.2.mlp", "backward", "float32", 1e-3, "h.2.mlp.c_fc"),
-        ("h.1.attn", "forward", "float64", 1e-10, "h.1"),
+        pytest.param("h.1.attn", "forward", "float64", 1e-10, "h.1", marks=pytest.mark.thorough),
         ("h.0.mlp", "forward", "float32", 1e-3, "h.0"),
     ],
 )
@@ -75,12 +75,14 @@ def test_layer_outputs_locate_what_cannot_be_zeroed(outputs, layers):
 
 
 @pytest.mark.parametrize("stage", ["forward", "backward"])
+@pytest.mark.thorough
 def test_gradients_from_after_clipping_locate_a_fault_too(stage):
     given = recipe("gpt", steps=3) | {"clip": 0.05}
     report = failure(check_training, torchs_loop(given, ("h.1.mlp", stage, 0.01)), **given)
     assert report.stage == stage and report.layer.startswith("h.1")
 
 
+@pytest.mark.thorough
 def test_running_statistics_locate_a_forward_fault():
     given = recipe("cnn", steps=3)
     report = failure(check_training, torchs_loop(given, ("2", "forward", 1e-6)), **given)

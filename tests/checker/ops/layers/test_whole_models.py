@@ -15,9 +15,11 @@ def test_correct(name):
 @pytest.mark.parametrize(
     ("name", "bug", "cause"),
     [
-        ("cnn", "ties_all_get_gradient", "ties"),
+        pytest.param("cnn", "ties_all_get_gradient", "ties", marks=pytest.mark.thorough),
         ("cnn", "bn_backward_no_mean_term", "missing-term"),
-        ("encoder", "softmax_diagonal_only", "missing-term"),
+        pytest.param(
+            "encoder", "softmax_diagonal_only", "missing-term", marks=pytest.mark.thorough
+        ),
         ("mlp", "leaky_slope_dropped", "wrong-function"),
         pytest.param("resnet", "same_padding_off_centre", None, marks=pytest.mark.thorough),
         ("unet", "kernel_not_flipped", "transpose"),
