@@ -1,5 +1,6 @@
 """The shipped suite can fail: small errors planted in scratchnet itself are caught and located."""
 
+from functools import wraps
 from itertools import product
 
 import numpy as np
@@ -36,8 +37,9 @@ GRADIENTS = [*product(("linear", "conv2d"), (1, 2)), *((name, 0) for name in OUR
 def test_in_each_output(monkeypatch, test, name, dtype, error):
     forward, backward = OURS[name]
 
-    def faulty(*inputs):
-        output, cache = forward(*inputs)
+    @wraps(forward)
+    def faulty(*inputs, **options):
+        output, cache = forward(*inputs, **options)
         return output * (1 + error), cache
 
     monkeypatch.setitem(OURS, name, Op(faulty, backward))
@@ -133,7 +135,14 @@ def test_a_fault_under_filters_is_located_on_real_digits(monkeypatch, name):
     assert (report.verdict, report.stage) == ("fault", "backward") and places & {*report.layers}
 
 
-@pytest.mark.parametrize(("name", "way"), [("xor", "adam"), ("mnist", "recipe")])
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("xor", "adam"),
+        ("mnist", "recipe"),
+        pytest.param("mnist-conv", "recipe", marks=pytest.mark.thorough),
+    ],
+)
 def test_float32_sees_a_ten_thousandth(monkeypatch, name, way):
     reports = []
     monkeypatch.setattr(settings.current, "listener", reports.append)
