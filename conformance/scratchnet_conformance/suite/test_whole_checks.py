@@ -13,7 +13,17 @@ from scratchnet.milestones import MILESTONES
 from scratchnet.optimizers import OPTIMIZERS
 from scratchnet_conformance import check_op, check_optimizer, check_training
 
-from .wiring import OURS, TWINS, as_loop, as_maker, data_of, milestone, op, stage
+from .wiring import (
+    OURS,
+    TWINS,
+    as_loop,
+    as_maker,
+    convolutional,
+    data_of,
+    milestone,
+    needs_torch,
+    stage,
+)
 
 WAYS: dict[str, dict[str, Any]] = {
     "recipe": {},
@@ -23,13 +33,28 @@ WAYS: dict[str, dict[str, Any]] = {
 }
 RUNS = [(name, "recipe") for name in MILESTONES] + [("and", "bce"), ("xor", "adam")]
 RUNS += [(gate, "perceptron") for gate in ("and", "or", "nand", "nor", "xor-neuron")]
+# With four long axes each, these ops would take half of a baseline. It gets them on short ones.
+SMALL_IMAGES = {
+    "conv2d": dict.fromkeys("nio", (1, 2)) | dict.fromkeys("hwpq", (1, 2, 3)),
+    "max_pool2d": dict.fromkeys("nc", (1, 2)) | dict.fromkeys("hw", (1, 2, 3, 4)),
+    "flatten": dict.fromkeys("nchw", (2, 3)),
+}
 
 
 @stage(name="ops")
-@pytest.mark.parametrize("name", [*map(op, OURS)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_torch] * (name in SMALL_IMAGES)) for name in OURS]
+)
 def test_op(name: str, dtype: str) -> None:
     if check_op(*OURS[name], **TWINS[name], dtype=dtype, profile="quick").other_subgradient:
         pytest.fail(f"{name}: at a kink scratchnet's own ops must take torch's choice")
+
+
+@stage(name="ops")
+@convolutional
+@pytest.mark.parametrize("name", SMALL_IMAGES)
+def test_op_on_small_images(name: str, dtype: str) -> None:
+    check_op(*OURS[name], **TWINS[name], sizes=SMALL_IMAGES[name], dtype=dtype, profile="quick")
 
 
 @stage(name="optimizers")

@@ -52,21 +52,12 @@ TWINS: dict[str, dict[str, Any]] = {
 OURS: dict[str, Op] = {"linear": LINEAR, "linear-without-bias": LINEAR, **ACTIVATIONS, **LOSSES}
 OURS |= {"conv2d": CONV2D, "max_pool2d": MAX_POOL2D, "flatten": FLATTEN}
 # A baseline from before these existed is not asked for them.
-CONVOLUTIONAL = ("conv2d", "max_pool2d", "flatten", "mnist-conv")
-
-
-def _newer(name: str) -> list[pytest.MarkDecorator]:
-    return [pytest.mark.scratchnet_newer(name="mnist-conv and its ops")] * (name in CONVOLUTIONAL)
-
-
-def op(name: str) -> Any:
-    return pytest.param(name, marks=_newer(name))
+convolutional = pytest.mark.scratchnet_newer(name="mnist-conv and its ops")
 
 
 def milestone(name: str, *rest: str) -> Any:
-    return pytest.param(
-        name, *rest, marks=[pytest.mark.scratchnet_milestone(name=name), *_newer(name)]
-    )
+    marks = [pytest.mark.scratchnet_milestone(name=name), *[convolutional] * (name == "mnist-conv")]
+    return pytest.param(name, *rest, marks=marks)
 
 
 def data_of(name: str, images: Data) -> dict[str, Any]:
