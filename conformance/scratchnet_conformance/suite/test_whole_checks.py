@@ -34,7 +34,7 @@ WAYS: dict[str, dict[str, Any]] = {
 RUNS = [(name, "recipe") for name in MILESTONES] + [("and", "bce"), ("xor", "adam")]
 RUNS += [(gate, "perceptron") for gate in ("and", "or", "nand", "nor", "xor-neuron")]
 # With four long axes each, these ops would take half of a baseline. It gets them on short ones.
-SMALL_IMAGES = {
+SMALL_IMAGES: dict[str, Any] = {
     "conv2d": dict.fromkeys("nio", (1, 2)) | dict.fromkeys("hwpq", (1, 2, 3)),
     "max_pool2d": dict.fromkeys("nc", (1, 2)) | dict.fromkeys("hw", (1, 2, 3, 4)),
     "flatten": dict.fromkeys("nchw", (2, 3)),
